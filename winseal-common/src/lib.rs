@@ -1,0 +1,11 @@
+//! What the probes and user space must agree on, byte for byte.
+
+#![no_std]
+
+pub mod calls;
+pub mod fields;
+pub mod mac;
+pub mod maps;
+pub mod offsets;
+pub mod plan;
+pub mod record;

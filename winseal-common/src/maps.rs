@@ -1,0 +1,179 @@
+//! The memory that the probes and the agent share. None of it is stored.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::record::{HEADER_BYTES, MAX_BODY_BYTES, MAX_PARTS, part_count};
+
+/// An epoch is 2^16 numbers, whose keys come from one seed.
+pub const EPOCH_BITS: u8 = 16;
+pub const EPOCHS_LOADED: u64 = 16;
+pub const KEY_SLOTS: usize = (EPOCHS_LOADED as usize) << EPOCH_BITS;
+
+/// A one-time key as it lies in the map. A spent key is all zeros.
+#[repr(C)]
+pub struct KeySlot {
+    pub x: u64,
+    pub pad: u64,
+}
+
+/// Set in a loaded key's `x`, above the bits that the MAC uses, so that no key is zero.
+pub const KEY_LOADED: u64 = 1 << 63;
+
+pub const RING_BYTES: usize = 32 << 20;
+/// The part of the ring that only critical events may fill.
+pub const RING_RESERVE_BYTES: usize = 4 << 20;
+
+/// Who may take the last keys. Each level leaves the ones below it a reserve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Priority {
+    Bulk,
+    Critical,
+    Note,
+    LossMarker,
+}
+
+impl Priority {
+    /// How far the counter must be from the limit before an event may take its numbers.
+    ///
+    /// Every cache can be between this check and its fetch-and-add, each with a longest event.
+    #[inline(always)]
+    pub const fn headroom(self, caches: u64) -> u64 {
+        let in_flight = caches * MAX_PARTS as u64;
+        match self {
+            Self::LossMarker => in_flight,
+            Self::Note => 2 * in_flight + 1,
+            Self::Critical => 3 * in_flight + 8192,
+            Self::Bulk => 4 * in_flight + 8192 + 32768,
+        }
+    }
+}
+
+/// Why an event went unrecorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum LossCause {
+    NoRoom,
+    NoKey,
+    NoCache,
+    NoMemory,
+}
+
+impl LossCause {
+    pub const ALL: [Self; 4] = [Self::NoRoom, Self::NoKey, Self::NoCache, Self::NoMemory];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::NoRoom => "no_room",
+            Self::NoKey => "no_key",
+            Self::NoCache => "no_cache",
+            Self::NoMemory => "no_memory",
+        }
+    }
+}
+
+/// Which tasks are recorded.
+pub mod scope {
+    pub const HOST: u32 = 0;
+    pub const CGROUPS: u32 = 1;
+    /// The agent's child and its descendants.
+    pub const COMMAND: u32 = 2;
+}
+
+/// Fixed when the probes are loaded.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    pub cache_age_ns: u64,
+    /// Random, so that nobody can arrange for two files to have one fingerprint.
+    pub fingerprint_salt: u64,
+    pub possible_cpus: u32,
+    pub community_flush: u32,
+    pub scope: u32,
+    pub is_x86: u32,
+    /// BTF ids for `bpf_rdonly_cast`, or zero on a kernel without it.
+    pub file_type_id: u32,
+    pub list_head_type_id: u32,
+}
+
+/// A helper number that the loader turns into a call of the kernel's `bpf_rdonly_cast`.
+pub const RDONLY_CAST_PLACEHOLDER: u32 = 0x0ca5_7000;
+
+/// The run's shared counters and switches. Words that change often have their own cache line.
+#[repr(C)]
+pub struct Control {
+    /// The next number.
+    pub counter: u64,
+    _counter_line: [u64; 15],
+    /// Keys are loaded for every number below this.
+    pub limit: u64,
+    /// Raised by the agent to have threads and files described again. Never zero.
+    pub generation: u64,
+    /// One while the agent waits for a wake-up instead of polling.
+    pub agent_asleep: u64,
+    /// The agent's pid as the host sees it.
+    pub agent_pid: u64,
+    /// One when the next loss must seal a marker.
+    pub loss_armed: u64,
+    _switch_line: [u64; 11],
+    /// Totals since the run began, by [`LossCause`].
+    pub lost: [u64; LossCause::ALL.len()],
+}
+
+/// The agent's notes are sealed in this cache and read straight from it.
+pub const NOTE_CACHE: u32 = 0;
+/// So is the marker that loss has begun.
+pub const LOSS_CACHE: u32 = 1;
+/// Then come a cache for each CPU, and a spare for each.
+pub const FIRST_CPU_CACHE: u32 = 2;
+pub const MAX_CPUS: u32 = 8192;
+
+#[inline(always)]
+pub const fn cache_count(possible_cpus: u32) -> u32 {
+    FIRST_CPU_CACHE + 2 * possible_cpus
+}
+
+/// A cache that holds more than this is flushed before it takes another event.
+pub const CACHE_FILL_BYTES: usize = 16 * 1024;
+/// Offsets into a cache are masked with this to show the kernel's verifier their bound.
+pub const CACHE_OFFSET_MASK: usize = 0xffff;
+/// Past the largest offset there is room for the largest single access.
+pub const CACHE_DATA_BYTES: usize = CACHE_OFFSET_MASK + 1 + 4224;
+
+const _: () = assert!(CACHE_FILL_BYTES + frame_bytes(MAX_BODY_BYTES) <= CACHE_OFFSET_MASK);
+const _: () = assert!(size_of::<Cache>().is_multiple_of(64));
+
+/// Sealed events on their way to the ring, as frames.
+///
+/// A frame is the body's length (4 bytes), the first record's header, the whole body, padding to 8
+/// bytes, and a tag for each record.
+#[repr(C)]
+pub struct Cache {
+    /// When the first waiting event was sealed, or zero. Other CPUs poll it, so it stands alone.
+    pub oldest: u64,
+    _oldest_line: [u64; 7],
+    pub lock: u64,
+    /// The bytes of `data` that hold sealed frames.
+    pub used: u64,
+    /// The end of the frame being built.
+    pub cursor: u64,
+    pub last_event: u64,
+    /// One after the ring was found too full for bulk events.
+    pub congested: u64,
+    /// For the lock's holder.
+    pub scratch: [u64; 27],
+    pub data: [u8; CACHE_DATA_BYTES],
+}
+
+pub const FRAME_HEADER_AT: usize = 4;
+pub const FRAME_BODY_AT: usize = FRAME_HEADER_AT + HEADER_BYTES;
+
+#[inline(always)]
+pub const fn frame_tags_at(body_bytes: usize) -> usize {
+    (FRAME_BODY_AT + body_bytes + 7) & !7
+}
+
+#[inline(always)]
+pub const fn frame_bytes(body_bytes: usize) -> usize {
+    frame_tags_at(body_bytes) + 8 * part_count(body_bytes)
+}

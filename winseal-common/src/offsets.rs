@@ -1,0 +1,156 @@
+//! The members of kernel structures that the probes read.
+//!
+//! Rust has no CO-RE, so the loader looks each one up in the running kernel's BTF and hands the
+//! offsets over as a read-only global, which the kernel's verifier treats as constants.
+
+/// The offset of an optional member that this kernel lacks.
+pub const ABSENT: u32 = u32::MAX;
+
+/// Where to find a member.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    /// `struct.member.member`, with `|` between the spellings of different kernels.
+    pub paths: &'static str,
+    pub required: bool,
+}
+
+macro_rules! members {
+    (required { $($name:ident $paths:literal;)* } optional { $($optional:ident $optional_paths:literal;)* }) => {
+        /// An index into the offsets.
+        #[derive(Clone, Copy, Debug)]
+        pub enum Member { $($name,)* $($optional,)* }
+
+        /// In the order of [`Member`].
+        pub const SOURCES: &[Source] = &[
+            $(Source { paths: $paths, required: true },)*
+            $(Source { paths: $optional_paths, required: false },)*
+        ];
+    };
+}
+
+pub const MEMBER_COUNT: usize = SOURCES.len();
+
+members! {
+    required {
+        RegsNumber "pt_regs.orig_ax|pt_regs.syscallno";
+        RegsArg0 "pt_regs.di|pt_regs.orig_x0";
+        RegsArg1 "pt_regs.si|pt_regs.regs[1]";
+        RegsArg2 "pt_regs.dx|pt_regs.regs[2]";
+        RegsArg3 "pt_regs.r10|pt_regs.regs[3]";
+        RegsArg4 "pt_regs.r8|pt_regs.regs[4]";
+        RegsArg5 "pt_regs.r9|pt_regs.regs[5]";
+        RegsCompatArg0 "pt_regs.bx|pt_regs.orig_x0";
+        RegsCompatArg1 "pt_regs.cx|pt_regs.regs[1]";
+        RegsCompatArg2 "pt_regs.dx|pt_regs.regs[2]";
+        RegsCompatArg3 "pt_regs.si|pt_regs.regs[3]";
+        RegsCompatArg4 "pt_regs.di|pt_regs.regs[4]";
+        RegsCompatArg5 "pt_regs.bp|pt_regs.regs[5]";
+
+        TaskCompatWord "task_struct.thread_info.status|task_struct.thread_info.flags";
+        TaskFlags "task_struct.flags";
+        TaskTid "task_struct.pid";
+        TaskPid "task_struct.tgid";
+        TaskStart "task_struct.start_boottime";
+        TaskLeader "task_struct.group_leader";
+        TaskParent "task_struct.real_parent";
+        TaskCred "task_struct.real_cred";
+        TaskComm "task_struct.comm";
+        TaskMm "task_struct.mm";
+        TaskFs "task_struct.fs";
+        TaskFiles "task_struct.files";
+        TaskSignal "task_struct.signal";
+        TaskNamespaces "task_struct.nsproxy";
+        TaskCgroups "task_struct.cgroups";
+        TaskThreadPid "task_struct.thread_pid";
+        TaskExecCount "task_struct.self_exec_id";
+        TaskExitCode "task_struct.exit_code";
+        SignalLive "signal_struct.live.counter";
+        SignalTty "signal_struct.tty";
+        SignalFlags "signal_struct.flags";
+        SignalExitCode "signal_struct.group_exit_code";
+        TtyName "tty_struct.name";
+        MmExe "mm_struct.exe_file";
+        MmArgStart "mm_struct.arg_start";
+        MmArgEnd "mm_struct.arg_end";
+        BinprmFile "linux_binprm.file";
+        BinprmFilename "linux_binprm.filename";
+
+        CredUid "cred.uid.val";
+        CredEuid "cred.euid.val";
+        CredSuid "cred.suid.val";
+        CredFsuid "cred.fsuid.val";
+        CredGid "cred.gid.val";
+        CredEgid "cred.egid.val";
+        CredSgid "cred.sgid.val";
+        CredFsgid "cred.fsgid.val";
+        CredCapabilities "cred.cap_effective";
+        CredUserNs "cred.user_ns";
+
+        NsMount "nsproxy.mnt_ns";
+        NsNet "nsproxy.net_ns";
+        NsUts "nsproxy.uts_ns";
+        NsIpc "nsproxy.ipc_ns";
+        NsCgroup "nsproxy.cgroup_ns";
+        MountNsInode "mnt_namespace.ns.inum";
+        NetNsInode "net.ns.inum";
+        UtsNsInode "uts_namespace.ns.inum";
+        IpcNsInode "ipc_namespace.ns.inum";
+        CgroupNsInode "cgroup_namespace.ns.inum";
+        UserNsInode "user_namespace.ns.inum";
+        PidNsInode "pid_namespace.ns.inum";
+        PidLevel "pid.level";
+        PidFirstNs "pid.numbers[0].ns";
+
+        CssSetCgroup "css_set.dfl_cgrp";
+        CgroupParent "cgroup.self.parent";
+        CgroupNode "cgroup.kn";
+        NodeId "kernfs_node.id";
+        NodeName "kernfs_node.name";
+
+        ListNext "list_head.next";
+        FsRoot "fs_struct.root";
+        FsCwd "fs_struct.pwd";
+        FilesTable "files_struct.fdt";
+        TableSize "fdtable.max_fds";
+        TableFiles "fdtable.fd";
+        FilePath "file.f_path";
+        FileMount "file.f_path.mnt";
+        FileDentry "file.f_path.dentry";
+        FileInode "file.f_inode";
+        FilePrivate "file.private_data";
+        InodeNumber "inode.i_ino";
+        InodeMode "inode.i_mode";
+        InodeGeneration "inode.i_generation";
+        InodeSuper "inode.i_sb";
+        SuperDevice "super_block.s_dev";
+        SuperMagic "super_block.s_magic";
+        DentryParent "dentry.d_parent";
+        DentryName "dentry.d_name.name";
+        DentryNameHash "dentry.d_name.hash_len";
+        DentryHashed "dentry.d_hash.pprev";
+        VfsmountRoot "vfsmount.mnt_root";
+        MountVfsmount "mount.mnt";
+        MountParent "mount.mnt_parent";
+        MountPoint "mount.mnt_mountpoint";
+
+        SocketSock "socket.sk";
+        SockFamily "sock.__sk_common.skc_family";
+        SockType "sock.sk_type";
+        SockLocalPort "sock.__sk_common.skc_num";
+        SockRemotePort "sock.__sk_common.skc_dport";
+        SockPorts "sock.__sk_common.skc_portpair";
+        SockLocal4 "sock.__sk_common.skc_rcv_saddr";
+        SockRemote4 "sock.__sk_common.skc_daddr";
+        SockAddresses4 "sock.__sk_common.skc_addrpair";
+    }
+    optional {
+        TaskLoginUid "task_struct.loginuid.val";
+        TaskSession "task_struct.sessionid";
+        SockLocal6 "sock.__sk_common.skc_v6_rcv_saddr";
+        SockRemote6 "sock.__sk_common.skc_v6_daddr";
+        UnixAddress "unix_sock.addr";
+        UnixPeer "unix_sock.peer";
+        UnixAddressLength "unix_address.len";
+        UnixAddressName "unix_address.name";
+    }
+}

@@ -1,0 +1,78 @@
+//! A socket's endpoints, and the addresses that callers pass.
+
+use winseal_common::fields::{Field, marks};
+use winseal_common::offsets::Member as M;
+
+use crate::event::{Event, Memory, event_function};
+use crate::kernel::{Structure, Untyped, has};
+
+const AF_UNIX: u16 = 1;
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+
+/// The size of `sockaddr_storage`.
+const ADDRESS_BYTES: usize = 128;
+
+event_function! {
+    /// Appends the type and endpoints of a `struct sock`.
+    pub fn put_socket(event, sock: u64) -> u32 {
+        let sock = Untyped(sock);
+        if sock.is_null() {
+            return 0;
+        }
+        event.put_number(Field::SocketType, sock.get::<u16>(M::SockType).into());
+        let local_port = sock.get::<u16>(M::SockLocalPort).to_be();
+        let remote_port = sock.get(M::SockRemotePort);
+        match sock.get(M::SockFamily) {
+            AF_INET => {
+                put_inet(event, Field::Local, AF_INET, local_port, sock.at(M::SockLocal4));
+                put_inet(event, Field::Remote, AF_INET, remote_port, sock.at(M::SockRemote4));
+            }
+            AF_INET6 if has(M::SockLocal6) => {
+                put_inet(event, Field::Local, AF_INET6, local_port, sock.at(M::SockLocal6));
+                put_inet(event, Field::Remote, AF_INET6, remote_port, sock.at(M::SockRemote6));
+            }
+            AF_UNIX if has(M::UnixAddress) => {
+                put_unix(event, Field::Local, sock);
+                put_unix(event, Field::Remote, sock.follow(M::UnixPeer));
+            }
+            _ => {}
+        }
+        1
+    }
+}
+
+#[inline(always)]
+fn put_inet(event: Event, field: Field, family: u16, port: u16, address: Untyped) {
+    if port == 0 || !event.open_field(field as u8, ADDRESS_BYTES) {
+        return;
+    }
+    event.append(family);
+    event.append(port);
+    if family == AF_INET6 {
+        // `sin6_flowinfo`.
+        event.append(0u32);
+    }
+    event.append_bytes(Memory::Kernel, address.0, if family == AF_INET6 { 16 } else { 4 });
+    event.close_field(0);
+}
+
+#[inline(always)]
+fn put_unix(event: Event, field: Field, sock: Untyped) {
+    if sock.is_null() {
+        return;
+    }
+    let address = sock.follow(M::UnixAddress);
+    if !address.is_null() {
+        put_address(event, field, Memory::Kernel, address.at(M::UnixAddressName).0, address.get(M::UnixAddressLength));
+    }
+}
+
+/// Appends a `sockaddr`, unless there is none.
+#[inline(always)]
+pub fn put_address(event: Event, field: Field, memory: Memory, address: u64, len: u32) {
+    if address != 0 && len != 0 && event.open_field(field as u8, ADDRESS_BYTES) {
+        let readable = event.append_bytes(memory, address, (len as usize).min(ADDRESS_BYTES));
+        event.close_field(if readable { 0 } else { marks::UNREADABLE });
+    }
+}

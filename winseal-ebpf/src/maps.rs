@@ -1,0 +1,82 @@
+//! The maps and read-only globals. The loader finds them by name.
+
+use core::ffi::c_void;
+use core::ptr::null;
+
+use aya_ebpf::bindings::bpf_map_type::BPF_MAP_TYPE_TASK_STORAGE;
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::{Array, HashMap, RingBuf};
+use aya_ebpf::macros::btf_map;
+use winseal_common::maps::{Cache, Control, KEY_SLOTS, KeySlot, RING_BYTES, Settings};
+use winseal_common::plan::{PLAN_COUNT, Plan};
+
+use crate::task::TaskState;
+
+const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
+
+#[btf_map]
+static CONTROL: Array<Control, 1, MMAPABLE> = Array::new();
+
+#[btf_map]
+pub static KEYS: Array<KeySlot, KEY_SLOTS, MMAPABLE> = Array::new();
+
+/// The loader sets the number of caches.
+#[btf_map]
+pub static CACHES: Array<Cache, 1, MMAPABLE> = Array::new();
+
+#[btf_map]
+pub static RING: RingBuf<u8, RING_BYTES> = RingBuf::new();
+
+#[btf_map]
+pub static PLANS: Array<Plan, PLAN_COUNT, MMAPABLE> = Array::new();
+
+/// The ids of the cgroups whose subtrees are recorded.
+#[btf_map]
+pub static CGROUPS: HashMap<u64, u32, 1024> = HashMap::new();
+
+pub const NAMED_SLOTS: usize = 1 << 16;
+
+/// By hash of device and inode, the fingerprint of the name last recorded for that file.
+#[btf_map]
+pub static NAMED: Array<u64, NAMED_SLOTS> = Array::new();
+
+/// aya has no type for task storage, which the kernel frees with its task.
+#[repr(C)]
+pub struct TaskStorage {
+    r#type: *const [i32; BPF_MAP_TYPE_TASK_STORAGE as usize],
+    key: *const i32,
+    value: *const TaskState,
+    max_entries: *const [i32; 0],
+    map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
+}
+
+// SAFETY: the pointers only carry types into BTF and are never followed.
+unsafe impl Sync for TaskStorage {}
+
+#[btf_map]
+pub static TASKS: TaskStorage =
+    TaskStorage { r#type: null(), key: null(), value: null(), max_entries: null(), map_flags: null() };
+
+/// The argument that names a map to a helper.
+#[inline(always)]
+pub fn handle<T>(map: &'static T) -> *mut c_void {
+    core::ptr::from_ref(map).cast_mut().cast()
+}
+
+#[inline(always)]
+pub fn control() -> Option<*mut Control> {
+    CONTROL.get_ptr_mut(0)
+}
+
+#[unsafe(no_mangle)]
+// SAFETY: `Settings` is plain numbers.
+pub static SETTINGS: Settings = unsafe { core::mem::zeroed() };
+
+/// One of the [`Settings`].
+macro_rules! setting {
+    ($name:ident) => {
+        // SAFETY: a plain static. The read is volatile because the loader replaces its value.
+        unsafe { (&raw const $crate::maps::SETTINGS.$name).read_volatile() }
+    };
+}
+pub(crate) use setting;

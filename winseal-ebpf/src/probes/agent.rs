@@ -1,0 +1,84 @@
+//! Programs that are never attached: the agent runs them with `BPF_PROG_TEST_RUN`.
+
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use winseal_common::maps::{FIRST_CPU_CACHE, FRAME_BODY_AT, NOTE_CACHE, Priority, cache_count};
+use winseal_common::record::{MAX_BODY_BYTES, kind};
+
+use crate::atomic::word;
+use crate::cache::{Cache, flush};
+use crate::event::Event;
+use crate::kernel::{Untyped, now};
+use crate::maps::{control, setting};
+use crate::seal::seal;
+use crate::task::ids_of;
+
+/// Caches are swept in groups of this many, which keeps each loop short enough to verify.
+const GROUP: u32 = 64;
+
+/// Tells the probes who the agent is, in the host's terms whatever its pid namespace.
+#[raw_tracepoint]
+fn winseal_hello(_context: RawTracePointContext) -> i32 {
+    if let Some(control) = control() {
+        word!(control, agent_pid).set(ids_of(Untyped::current_task()).pid.into());
+    }
+    0
+}
+
+/// Seals the note that the agent wrote into its cache. The argument is the body's length.
+#[raw_tracepoint]
+fn winseal_note(context: RawTracePointContext) -> i32 {
+    seal_note(context.arg(0));
+    0
+}
+
+/// Daemon flushing (A2). The argument says whether to flush young caches too.
+#[raw_tracepoint]
+fn winseal_sweep(context: RawTracePointContext) -> i32 {
+    let everything = context.arg::<u64>(0) != 0;
+    let mut first = FIRST_CPU_CACHE;
+    while first < cache_count(setting!(possible_cpus)) {
+        sweep_group(first, everything.into());
+        first += GROUP;
+    }
+    0
+}
+
+#[inline(always)]
+fn seal_note(body_bytes: u64) -> Option<()> {
+    let (control, cache) = (control()?, Cache::at(NOTE_CACHE)?);
+    cache.used().set(0);
+    if body_bytes > MAX_BODY_BYTES as u64 {
+        return None;
+    }
+    let ids = ids_of(Untyped::current_task());
+    Event::start_in(cache, kind::NOTE, 0, ids.pid, ids.pid);
+    word!(cache.memory, cursor).set(FRAME_BODY_AT as u64 + body_bytes);
+    seal(cache, control, Priority::Note, now()).map(drop)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sweep_group(first: u32, everything: u32) -> u32 {
+    for position in 0..GROUP {
+        if sweep_cache(first + position, everything) == 0 {
+            break;
+        }
+    }
+    0
+}
+
+/// Returns 0 past the last cache.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sweep_cache(index: u32, everything: u32) -> u32 {
+    let Some(cache) = Cache::at(index) else {
+        return 0;
+    };
+    let is_wanted = if everything != 0 { cache.used().get() != 0 } else { cache.is_due(now()) };
+    if is_wanted && cache.try_lock() {
+        flush(index, Priority::Bulk as u32, 0);
+        cache.unlock();
+    }
+    1
+}

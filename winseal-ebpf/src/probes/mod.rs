@@ -1,0 +1,5 @@
+//! The programs' entry points, by family.
+
+mod agent;
+mod process;
+mod syscall;

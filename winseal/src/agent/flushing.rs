@@ -1,0 +1,75 @@
+//! When the agent sweeps the caches, polls the ring, and sleeps.
+
+use std::time::{Duration, Instant};
+
+use crate::kernel::shared::Shared;
+
+/// The paper's algorithms A0 to A3. Each includes the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlushPolicy {
+    /// A CPU flushes its own cache when it adds to one that is old or full.
+    Own,
+    /// Each event also checks one other cache.
+    Community,
+    /// The agent sweeps all caches at an interval.
+    Daemon,
+    /// Community flushing, and sweeps when too few events come to go round the caches.
+    Hybrid,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Flushing {
+    pub policy: FlushPolicy,
+    pub cache_age: Duration,
+    pub sweep_interval: Duration,
+}
+
+impl Flushing {
+    pub fn has_community(self) -> bool {
+        matches!(self.policy, FlushPolicy::Community | FlushPolicy::Hybrid)
+    }
+
+    fn has_daemon(self) -> bool {
+        matches!(self.policy, FlushPolicy::Daemon | FlushPolicy::Hybrid)
+    }
+}
+
+pub struct Pacer {
+    flushing: Flushing,
+    last_sweep: Instant,
+    last_counter: u64,
+}
+
+impl Pacer {
+    pub fn new(flushing: Flushing) -> Self {
+        Self { flushing, last_sweep: Instant::now(), last_counter: 0 }
+    }
+
+    /// How long a busy agent lets flushes pile up. One block, write and packet then serve them all.
+    pub fn nap(&self) -> Duration {
+        self.flushing.cache_age.min(self.flushing.sweep_interval).min(Duration::from_micros(500))
+    }
+
+    /// Call once for each wake-up.
+    pub fn sweep_is_due(&mut self, shared: &Shared, now: Instant) -> bool {
+        let counter = shared.counter();
+        let events = counter.wrapping_sub(std::mem::replace(&mut self.last_counter, counter));
+        let has_gone_round = self.flushing.has_community() && events >= u64::from(shared.cache_count());
+        let is_due =
+            self.flushing.has_daemon() && !has_gone_round && now - self.last_sweep >= self.flushing.sweep_interval;
+        if is_due {
+            self.last_sweep = now;
+        }
+        is_due
+    }
+
+    /// Asks the probes to wake the agent at the next event, unless it still has caches to sweep.
+    pub fn try_sleep(&self, shared: &Shared) -> bool {
+        shared.set_asleep(true);
+        let may_sleep = !self.flushing.has_daemon() || shared.caches_are_idle();
+        if !may_sleep {
+            shared.set_asleep(false);
+        }
+        may_sleep
+    }
+}

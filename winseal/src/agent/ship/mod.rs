@@ -1,0 +1,101 @@
+//! Keeps the server's copy of the segments up to date, through any number of connections.
+
+mod session;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use ring::signature::Ed25519KeyPair;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::agent::Options;
+use crate::agent::ship::session::Session;
+use crate::kernel::secret::random;
+use crate::proto::text::printable;
+use crate::ssh::Remote;
+use crate::ssh::client::{self, Client};
+use crate::store::spool::Spool;
+use crate::store::state::AgentFolder;
+
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Shipper {
+    remote: Remote,
+    spool: Arc<Spool>,
+    task: JoinHandle<()>,
+}
+
+struct Dialer {
+    client: Client,
+    host: String,
+    node_key: Ed25519KeyPair,
+}
+
+impl Shipper {
+    /// A service starts recording whatever the server says. A command is short and has a person
+    /// waiting, so it connects first, and a wrong key stops it.
+    pub async fn start(client: Client, spool: Arc<Spool>, folder: &AgentFolder, options: &Options) -> Result<Self> {
+        let node_key =
+            Ed25519KeyPair::from_seed_unchecked(&folder.node_key(random())?).expect("any 32 bytes are a seed");
+        let remote = client.remote.clone();
+        let dialer = Dialer { client, host: options.host.clone(), node_key };
+        let first = match options.command.is_empty() {
+            true => None,
+            false => match dialer.dial().await {
+                Err(error) if error.downcast_ref().is_some_and(client::Error::is_misconfiguration) => {
+                    return Err(error).with_context(|| format!("cannot ship to {remote}"));
+                }
+                attempt => Some(attempt),
+            },
+        };
+        Ok(Self { remote, spool: spool.clone(), task: tokio::spawn(ship(dialer, spool, first)) })
+    }
+
+    /// Waits until the server durably holds everything, or the time is up.
+    pub async fn finish(self, patience: Duration) {
+        let mut waiting = self.spool.watch();
+        if timeout(patience, waiting.wait_for(Vec::is_empty)).await.is_err() {
+            warn!("{} does not hold the whole log yet; the next run in this folder will send the rest", self.remote);
+        }
+        self.task.abort();
+    }
+}
+
+impl Dialer {
+    async fn dial(&self) -> Result<Session> {
+        let dial = async { Session::join(self.client.connect().await?, &self.host, &self.node_key).await };
+        timeout(CONNECT_TIME, dial).await.map_err(|_| anyhow!("no answer within {CONNECT_TIME:?}"))?
+    }
+}
+
+async fn ship(dialer: Dialer, spool: Arc<Spool>, mut first: Option<Result<Session>>) {
+    let remote = &dialer.client.remote;
+    let mut retry = FIRST_RETRY;
+    let mut last_warning: Option<(String, Instant)> = None;
+    loop {
+        let attempt = match first.take() {
+            Some(attempt) => attempt,
+            None => dialer.dial().await.inspect(|_| info!("shipping to {remote}")),
+        };
+        let began = Instant::now();
+        let Err(error) = async { attempt?.replicate(&spool).await }.await;
+        if began.elapsed() > LONGEST_RETRY {
+            (retry, last_warning) = (FIRST_RETRY, None);
+        }
+
+        let reason = printable(&format!("{error:#}"));
+        if last_warning.as_ref().is_none_or(|(last, at)| *last != reason || at.elapsed() > REMINDER_INTERVAL) {
+            warn!("cannot ship to {remote}: {reason}. Records stay sealed on this host until it works");
+            last_warning = Some((reason, Instant::now()));
+        }
+        // Jitter keeps a fleet from coming back all at once.
+        sleep(retry.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        retry = (retry * 2).min(LONGEST_RETRY);
+    }
+}

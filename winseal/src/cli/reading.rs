@@ -1,0 +1,70 @@
+//! The options of every command that reads a log.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::cli::units;
+use crate::inspect::Request;
+use crate::kernel::clock::wall_time;
+use crate::proto::Digest;
+use crate::store::age_keys::Identities;
+use crate::store::{self, text_file};
+
+const NOT_A_CHAIN_ID: &str = "a chain id is the 64 hexadecimal digits that the agent printed at its first start";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An agent's folder, a server's, or one host's part of it. Copies count once
+    #[arg(required = true, value_name = "DIR")]
+    dirs: Vec<PathBuf>,
+    /// An auditor's or reader's private key. Repeat for several
+    #[arg(long, required = true, value_name = "FILE")]
+    key: Vec<PathBuf>,
+    /// The chain that the log must be, or a file with one chain id a line. Repeat for several
+    #[arg(long, value_name = "ID|FILE")]
+    chain: Vec<String>,
+    /// How old the heartbeat of a running agent may be
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = units::duration)]
+    max_heartbeat_age: Duration,
+}
+
+impl Args {
+    pub fn request(&self, is_live: bool) -> Result<Request> {
+        let mut pinned_chains = BTreeSet::new();
+        for chain in &self.chain {
+            pinned_chains.extend(read_chains(chain)?);
+        }
+        Ok(Request {
+            paths: self.dirs.clone(),
+            identities: Identities::read(&self.key)?,
+            pinned_chains,
+            live_since: is_live.then(|| wall_time().saturating_sub(self.max_heartbeat_age.as_nanos() as i64)),
+        })
+    }
+}
+
+fn read_chains(id_or_file: &str) -> Result<Vec<Digest>> {
+    if let Some(id) = parse_chain(id_or_file.trim()) {
+        return Ok(vec![id]);
+    }
+    let path = Path::new(id_or_file);
+    if !path.exists() {
+        bail!("--chain {id_or_file} is neither a file nor a chain id: {NOT_A_CHAIN_ID}");
+    }
+    // Whatever follows the id on its line, such as the host's name, is a comment.
+    let text = text_file::read(path)?;
+    let ids = text_file::entries(&text).map(|(line, entry)| {
+        let first_word = entry.split(|gap: char| gap.is_whitespace() || ",;#".contains(gap)).next().unwrap_or_default();
+        parse_chain(first_word.trim_matches('"')).ok_or_else(|| store::Error::invalid_line(path, line, NOT_A_CHAIN_ID))
+    });
+    let ids = ids.collect::<Result<Vec<_>, _>>()?;
+    ensure!(!ids.is_empty(), "{id_or_file} lists no chain: {NOT_A_CHAIN_ID}");
+    Ok(ids)
+}
+
+fn parse_chain(text: &str) -> Option<Digest> {
+    hex::decode(text).ok()?.try_into().ok()
+}

@@ -1,0 +1,233 @@
+//! `winseal run`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use serde_json::{Value, json};
+use tracing::{info, warn};
+
+use crate::agent::{self, FlushPolicy, Flushing};
+use crate::cli::units;
+use crate::kernel::{self, Scope, Selection, cgroup};
+use crate::proto::text::{MAX_HOST_NAME_BYTES, is_host_name};
+use crate::ssh::Remote;
+use crate::ssh::client::Client;
+use crate::store::age_keys::{self, Identities, MAX_RECIPIENTS, Recipient};
+
+const SERVICE_DIR: &str = "/var/lib/winseal";
+const COMMAND_DIR: &str = "winseal-log";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to keep the log and the agent's state [default: /var/lib/winseal, or ./winseal-log with a command]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Who can read and verify the log: a public key from `winseal keygen`. Repeat for several
+    #[arg(long, value_name = "PUBLIC_KEY")]
+    auditor: Vec<String>,
+    /// Who can read the log, but neither check nor forge its tags. Repeat for several
+    #[arg(long, value_name = "PUBLIC_KEY")]
+    reader: Vec<String>,
+    /// The host's name in the log [default: its host name]
+    #[arg(long, value_name = "HOST")]
+    name: Option<String>,
+    /// Record only this cgroup v2 subtree. Repeat for several
+    #[arg(long, value_name = "PATH")]
+    cgroup: Vec<PathBuf>,
+
+    /// The server to stream the log to
+    #[arg(long, value_name = "ssh://USER@HOST:PORT", help_heading = "Server")]
+    remote: Option<Remote>,
+    /// The OpenSSH private key to log in with
+    #[arg(long, value_name = "FILE", help_heading = "Server")]
+    ssh_key: Option<PathBuf>,
+    /// An OpenSSH known_hosts file with the server's key
+    #[arg(long, value_name = "FILE", help_heading = "Server")]
+    known_hosts: Option<PathBuf>,
+    /// How long to wait for the server when stopping
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = units::duration, help_heading = "Server")]
+    drain_timeout: Duration,
+
+    /// Who moves records out of the per-CPU caches
+    #[arg(long, value_enum, default_value = "hybrid", help_heading = "Tuning")]
+    flush: Flush,
+    /// How long a record may wait in a cache before that is due for flushing
+    #[arg(long, value_name = "DURATION", default_value = "0.67ms", value_parser = units::duration, help_heading = "Tuning")]
+    cache_age: Duration,
+    /// How often the agent sweeps caches that hold records
+    #[arg(long, value_name = "DURATION", default_value = "2ms", value_parser = units::duration, help_heading = "Tuning")]
+    sweep_interval: Duration,
+    /// The size at which a new segment file is started
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = units::size, help_heading = "Tuning")]
+    segment_size: u64,
+
+    /// Record only this command and its descendants, and exit with its status
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Flush {
+    /// Each CPU flushes its own cache
+    #[value(name = "self")]
+    Own,
+    /// Each event also checks another CPU's cache
+    Community,
+    /// The agent sweeps the caches
+    Daemon,
+    /// Community flushing, with sweeps when events are too few for it
+    Hybrid,
+}
+
+pub fn run(args: Args) -> Result<u8> {
+    let folder = args.dir.clone().unwrap_or_else(|| if args.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into());
+    let mut options = args.options(folder.clone())?;
+    let server = args.server()?;
+    kernel::check_privileges()?;
+    let made_key = options.auditors.is_empty().then(|| key_beside(&folder));
+    if let Some(path) = &made_key {
+        options.auditors = if path.exists() {
+            Identities::read(std::slice::from_ref(path))?.public_keys()
+        } else {
+            vec![age_keys::generate(path)?]
+        };
+        warn!(
+            "with no --auditor, the key is {}. It must leave this host, or whoever gets root here can forge the log",
+            path.display()
+        );
+    }
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let status = runtime.block_on(agent::run(options, server));
+    // A name look-up that hangs must not keep the agent from exiting.
+    runtime.shutdown_background();
+    if let (Some(key), Ok(_)) = (&made_key, &status) {
+        info!("check the log with: winseal verify {} --key {}", shell_word(&folder), shell_word(key));
+    }
+    status
+}
+
+impl Args {
+    pub fn is_service(&self) -> bool {
+        self.command.is_empty()
+    }
+
+    fn options(&self, folder: PathBuf) -> Result<agent::Options> {
+        let (auditors, readers) = (recipients("--auditor", &self.auditor)?, recipients("--reader", &self.reader)?);
+        ensure!(
+            !auditors.is_empty() || !self.is_service(),
+            "--auditor is needed, or nobody could read the log: run `winseal keygen --out FILE` on another machine, and give the public key that it prints"
+        );
+        ensure!(
+            auditors.len() + readers.len() <= MAX_RECIPIENTS,
+            "there can be at most {MAX_RECIPIENTS} auditors and readers; give fewer"
+        );
+        for (option, value) in [("--cache-age", self.cache_age), ("--sweep-interval", self.sweep_interval)] {
+            ensure!(
+                (Duration::from_micros(50)..=Duration::from_secs(1)).contains(&value),
+                "{option} must be from 50us to 1s"
+            );
+        }
+        ensure!((256 << 10..=64 << 20).contains(&self.segment_size), "--segment-size must be from 256KiB to 64MiB");
+
+        let policy = match self.flush {
+            Flush::Own => FlushPolicy::Own,
+            Flush::Community => FlushPolicy::Community,
+            Flush::Daemon => FlushPolicy::Daemon,
+            Flush::Hybrid => FlushPolicy::Hybrid,
+        };
+        let flushing = Flushing { policy, cache_age: self.cache_age, sweep_interval: self.sweep_interval };
+        Ok(agent::Options {
+            folder,
+            host: self.host()?,
+            auditors,
+            readers,
+            selection: Selection {
+                scope: self.scope()?,
+                cache_age: self.cache_age,
+                community_flush: flushing.has_community(),
+            },
+            flushing,
+            policy: self.sealed_policy(),
+            segment_bytes: self.segment_size,
+            drain_timeout: self.drain_timeout,
+            command: self.command.clone(),
+        })
+    }
+
+    fn host(&self) -> Result<String> {
+        let name =
+            self.name.clone().unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        ensure!(
+            is_host_name(&name),
+            "{name:?} cannot name a host; give --name up to {MAX_HOST_NAME_BYTES} letters, digits, dots, dashes and underscores"
+        );
+        Ok(name)
+    }
+
+    fn scope(&self) -> Result<Scope> {
+        Ok(match (self.cgroup.is_empty(), self.command.is_empty()) {
+            (true, true) => Scope::Host,
+            (true, false) => Scope::Command,
+            (false, true) => {
+                Scope::Cgroups(self.cgroup.iter().map(|path| cgroup::id_of(path)).collect::<Result<_, _>>()?)
+            }
+            (false, false) => bail!("--cgroup and a command each say what to record; give one of them"),
+        })
+    }
+
+    fn server(&self) -> Result<Option<Client>> {
+        match (&self.remote, &self.ssh_key, &self.known_hosts) {
+            (Some(remote), Some(key), Some(known_hosts)) => Ok(Some(Client::new(remote.clone(), key, known_hosts)?)),
+            (Some(_), ..) => {
+                bail!("--remote needs --ssh-key to log in with, and --known-hosts to check the server's key")
+            }
+            (None, None, None) => Ok(None),
+            (None, ..) => bail!("--ssh-key and --known-hosts are for a server; add --remote ssh://USER@HOST:PORT"),
+        }
+    }
+
+    fn sealed_policy(&self) -> BTreeMap<String, Value> {
+        let scope = if !self.is_service() {
+            "command"
+        } else if self.cgroup.is_empty() {
+            "host"
+        } else {
+            "cgroup"
+        };
+        let policy = [
+            ("scope", json!(scope)),
+            ("cgroup", json!(self.cgroup.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>())),
+            ("remote", json!(self.remote.as_ref().map(ToString::to_string))),
+            ("flush", json!(self.flush.to_possible_value().as_ref().map(|value| value.get_name()))),
+            ("cache_age_ns", json!(self.cache_age.as_nanos() as u64)),
+            ("sweep_interval_ns", json!(self.sweep_interval.as_nanos() as u64)),
+        ];
+        policy.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}
+
+/// Parsed here, since clap would repeat a private key given by mistake.
+fn recipients(option: &str, keys: &[String]) -> Result<Vec<Recipient>> {
+    keys.iter().map(|key| age_keys::parse_recipient(key).map_err(|why| anyhow!("{option}: {why}"))).collect()
+}
+
+/// Outside the log's folder, so that copying or deleting the log does not take the key along.
+fn key_beside(folder: &Path) -> PathBuf {
+    let named = if folder.file_name().is_some() {
+        folder.components().collect()
+    } else {
+        folder.canonicalize().unwrap_or_default()
+    };
+    named.with_added_extension("key")
+}
+
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte));
+    if is_plain { text.into_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,61 @@
+//! Sizes and durations as people write them.
+
+use std::time::Duration;
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let nanoseconds = quantity(text, |unit| match unit {
+        "us" | "µs" => Some(1e3),
+        "ms" => Some(1e6),
+        "s" => Some(1e9),
+        "m" | "min" => Some(60e9),
+        "h" => Some(3600e9),
+        "d" => Some(86400e9),
+        _ => None,
+    });
+    nanoseconds
+        .map(Duration::from_nanos)
+        .ok_or_else(|| "write a number and a unit, such as 500us, 2ms, 10s, 5m, 2h or 7d".to_owned())
+}
+
+/// K, M and G alone are powers of 1024, as in systemd.
+pub fn size(text: &str) -> Result<u64, String> {
+    let bytes = quantity(text, |unit| {
+        let (prefix, rest) = unit.split_at_checked(1).filter(|_| unit != "b").unwrap_or(("", ""));
+        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+        match rest {
+            "b" => Some(1000f64.powi(power as i32)),
+            "" | "i" | "ib" if unit.is_ascii() => Some(1024f64.powi(power as i32)),
+            _ => None,
+        }
+    });
+    bytes.ok_or_else(|| "write a number and a unit, such as 512KiB, 32MiB or 1GB".to_owned())
+}
+
+fn quantity(text: &str, scale: impl Fn(&str) -> Option<f64>) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()));
+    let value = (number.parse::<f64>().ok()? * scale(unit.trim_start())?).round();
+    (value < i64::MAX as f64).then_some(value as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_are_understood_or_refused() {
+        assert_eq!(duration("0.67ms"), Ok(Duration::from_micros(670)));
+        assert_eq!(duration("2 h"), Ok(Duration::from_secs(7200)));
+        assert_eq!(
+            ["1024", "1K", "1 KiB", "1Ki", "1kB", "7b"].map(|text| size(text).unwrap()),
+            [1024, 1024, 1024, 1024, 1000, 7]
+        );
+        for text in ["", "5", "-1s", "1,5s", "1e99s", "99999999999d"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+        for text in ["", "1X", "1µ", "1,000", "1Mbit"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! An event's named values, and what must be said about how far each can be trusted.
+
+use serde_json::Value;
+use winseal_common::fields::marks;
+
+use crate::proto::event::FieldValue;
+use crate::proto::text::escape;
+
+/// In the order in which they are shown.
+#[derive(Clone, Debug, Default)]
+pub struct Details(Vec<(&'static str, Value)>);
+
+impl Details {
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+        self.0.iter().map(|(name, value)| (*name, value))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    pub(super) fn put(&mut self, name: &'static str, value: impl Into<Value>) {
+        match self.0.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, known)) => *known = value.into(),
+            None => self.0.push((name, value.into())),
+        }
+    }
+
+    pub(super) fn put_text(&mut self, name: &'static str, bytes: &[u8], marks: u8) {
+        if marks & marks::UNREADABLE != 0 {
+            return self.list_under("unreadable", name);
+        }
+        self.put(name, escape(bytes));
+        if marks & marks::CUT != 0 {
+            self.mark_cut(name);
+        }
+    }
+
+    pub(super) fn put_path(&mut self, name: &'static str, path: FieldValue) {
+        self.put_text(name, &path.path(), path.marks);
+    }
+
+    pub(super) fn mark_cut(&mut self, name: &'static str) {
+        self.put("truncated", true);
+        self.list_under("truncated_fields", name);
+    }
+
+    pub(super) fn mark_from_caller(&mut self, name: &'static str) {
+        self.list_under("from_caller", name);
+    }
+
+    fn list_under(&mut self, list: &'static str, name: &'static str) {
+        match self.0.iter_mut().find(|(known, _)| *known == list) {
+            Some((_, Value::Array(names))) => names.push(name.into()),
+            _ => self.put(list, vec![name]),
+        }
+    }
+}

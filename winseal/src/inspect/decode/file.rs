@@ -1,0 +1,206 @@
+//! The files and sockets that events act on.
+
+use winseal_common::fields::{Field, marks};
+use winseal_common::record::{NO_FD, Outcome};
+
+use crate::inspect::decode::Details;
+use crate::inspect::decode::recent::Recent;
+use crate::proto::event::{FieldValue, Fields};
+use crate::proto::text::escape;
+
+const PIPEFS_MAGIC: u64 = 0x5049_5045;
+const SOCKFS_MAGIC: u64 = 0x534f_434b;
+const ANON_INODE_FS_MAGIC: u64 = 0x0904_1934;
+const PID_FS_MAGIC: u64 = 0x5049_4446;
+const NSFS_MAGIC: u64 = 0x6e73_6673;
+const TMPFS_MAGIC: u64 = 0x0102_1994;
+const HUGETLBFS_MAGIC: u64 = 0x9584_58f6;
+
+/// The names under which a file's details appear.
+pub struct Keys {
+    fd: &'static str,
+    path: &'static str,
+    name: &'static str,
+    inode: &'static str,
+    device: &'static str,
+    file_type: &'static str,
+    deleted: &'static str,
+    local: &'static str,
+    remote: &'static str,
+}
+
+macro_rules! keys {
+    ($prefix:literal) => {
+        Keys {
+            fd: concat!($prefix, "fd"),
+            path: concat!($prefix, "path"),
+            name: concat!($prefix, "name"),
+            inode: concat!($prefix, "inode"),
+            device: concat!($prefix, "device"),
+            file_type: concat!($prefix, "file_type"),
+            deleted: concat!($prefix, "deleted"),
+            local: concat!($prefix, "local"),
+            remote: concat!($prefix, "remote"),
+        }
+    };
+}
+
+pub const FIRST: Keys = keys!("");
+pub const SECOND: Keys = keys!("new_");
+
+/// What the log last said about each device and inode. Reads and writes give only those two.
+#[derive(Default)]
+pub struct Files(Recent<(u32, u64), File>);
+
+struct File {
+    path: Vec<u8>,
+    marks: u8,
+    file_type: &'static str,
+    is_stream: bool,
+    local: Option<String>,
+    remote: Option<String>,
+}
+
+impl Files {
+    pub fn begin_segment(&mut self) {
+        self.0.begin_segment();
+    }
+
+    pub fn put(&mut self, details: &mut Details, keys: &Keys, outcome: Outcome, fields: Fields) {
+        let identity = (outcome.device, outcome.inode);
+        if let Some(path) = fields.get(Field::Path) {
+            self.0.insert(identity, File::new(path, outcome.inode, fields));
+        }
+        let file = self.0.get(&identity).filter(|_| outcome.device != 0 || fields.get(Field::Path).is_some());
+        if outcome.fd != NO_FD {
+            details.put(keys.fd, outcome.fd);
+        }
+        file.iter().for_each(|file| file.put(details, keys));
+        if let Some(name) = fields.get(Field::Name) {
+            put_name(details, keys, name, fields.get(Field::Base), file.map(|file| &file.path[..]));
+        }
+        // A connected stream ignores the address that a caller passes along with its data.
+        if let Some(address) = fields.get(Field::Address).and_then(FieldValue::address)
+            && file.is_none_or(|file| file.remote.as_ref().is_none_or(|remote| !file.is_stream && *remote != address))
+        {
+            details.put(keys.remote, address);
+            details.mark_from_caller(keys.remote);
+        }
+        if outcome.device != 0 {
+            details.put(keys.inode, outcome.inode);
+            details.put(keys.device, format!("{}:{}", outcome.device >> 20, outcome.device & 0xf_ffff));
+        }
+    }
+}
+
+impl File {
+    fn new(path: FieldValue, inode: u64, fields: Fields) -> Self {
+        let mut file = Self {
+            path: path.path(),
+            marks: path.marks,
+            file_type: file_type(fields.number(Field::FileMode).unwrap_or(0) as u32),
+            is_stream: fields
+                .number(Field::SocketType)
+                .is_some_and(|kind| kind != libc::SOCK_DGRAM as u64 && kind != libc::SOCK_RAW as u64),
+            local: fields.get(Field::Local).and_then(FieldValue::address),
+            remote: fields.get(Field::Remote).and_then(FieldValue::address),
+        };
+        // Files that are in no folder are named as in /proc/PID/fd.
+        let own_name = path.bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+        match fields.number(Field::FsMagic) {
+            Some(PIPEFS_MAGIC) => file.path = format!("pipe:[{inode}]").into(),
+            Some(SOCKFS_MAGIC) => file.path = format!("socket:[{inode}]").into(),
+            Some(NSFS_MAGIC) => (file.path, file.file_type) = (format!("namespace:[{inode}]").into(), "namespace"),
+            Some(PID_FS_MAGIC) => (file.path, file.file_type) = (b"anon_inode:[pidfd]".into(), "anonymous"),
+            Some(ANON_INODE_FS_MAGIC) => {
+                (file.path, file.file_type) = ([b"anon_inode:", own_name].concat(), "anonymous")
+            }
+            Some(TMPFS_MAGIC | HUGETLBFS_MAGIC) if is_memfd(path) => {
+                (file.file_type, file.marks) = ("memfd", file.marks | marks::DELETED)
+            }
+            _ => {}
+        }
+        file
+    }
+
+    fn put(&self, details: &mut Details, keys: &Keys) {
+        details.put_text(keys.path, &self.path, self.marks);
+        if self.marks & marks::DELETED != 0 {
+            details.put(keys.deleted, true);
+        }
+        self.local.iter().for_each(|local| details.put(keys.local, local.as_str()));
+        self.remote.iter().for_each(|remote| details.put(keys.remote, remote.as_str()));
+        details.put(keys.file_type, self.file_type);
+    }
+}
+
+/// A file on disk can be called `/memfd:x` too, but it is in a folder.
+pub fn is_memfd(path: FieldValue) -> bool {
+    path.has_mark(marks::DETACHED) && path.bytes.starts_with(b"memfd:")
+}
+
+/// Without a resolved file, the path is the caller's name after the folder that the kernel started from.
+fn put_name(details: &mut Details, keys: &Keys, name: FieldValue, base: Option<FieldValue>, resolved: Option<&[u8]>) {
+    let joined = base
+        .filter(|_| resolved.is_none())
+        .map(|base| (join(&base.path(), name.bytes), name.marks | base.marks & marks::CUT));
+    if let Some((path, marks)) = &joined {
+        details.put_text(keys.path, path, *marks);
+        if name.has_mark(marks::UNREADABLE) {
+            return;
+        }
+        details.mark_from_caller(keys.path);
+    }
+    if resolved.or(joined.as_ref().map(|(path, _)| &path[..])) != Some(name.bytes) {
+        match name.marks {
+            0 => details.put(keys.name, escape(name.bytes)),
+            marks => details.put_text(keys.name, name.bytes, marks),
+        }
+    }
+}
+
+/// Drops `.` and doubled slashes. `..` is resolved only against the base, which holds no symbolic link.
+fn join(base: &[u8], name: &[u8]) -> Vec<u8> {
+    let mut path = base.strip_suffix(b"/").unwrap_or(base).to_vec();
+    let mut is_resolved = !name.starts_with(b"/");
+    for part in name.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b".")) {
+        is_resolved &= part == b"..";
+        match path.iter().rposition(|byte| *byte == b'/') {
+            Some(parent) if is_resolved => path.truncate(parent),
+            _ => path.extend([b"/", part].concat()),
+        }
+    }
+    if path.is_empty() { b"/".into() } else { path }
+}
+
+fn file_type(mode: u32) -> &'static str {
+    match mode & libc::S_IFMT {
+        libc::S_IFREG => "file",
+        libc::S_IFDIR => "directory",
+        libc::S_IFLNK => "symlink",
+        libc::S_IFCHR => "char",
+        libc::S_IFBLK => "block",
+        libc::S_IFIFO => "pipe",
+        libc::S_IFSOCK => "socket",
+        _ => "anonymous",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dot_dot_is_never_resolved_through_what_may_be_a_link() {
+        for (base, name, expected) in [
+            ("/a/b", "../c", "/a/c"),
+            ("/a", "link/../f", "/a/link/../f"),
+            ("/", "/x//./y/", "/x/y"),
+            ("/jail", "/../x", "/jail/../x"),
+            ("/a", "", "/a"),
+            ("/a", "..", "/"),
+        ] {
+            assert_eq!(join(base.as_bytes(), name.as_bytes()), expected.as_bytes(), "{base} {name}");
+        }
+    }
+}

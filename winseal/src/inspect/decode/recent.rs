@@ -1,0 +1,34 @@
+//! A map that remembers only the current segment and the one before, so that memory stays flat.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+pub struct Recent<K, V> {
+    current: HashMap<K, V>,
+    previous: HashMap<K, V>,
+}
+
+impl<K, V> Default for Recent<K, V> {
+    fn default() -> Self {
+        Self { current: HashMap::new(), previous: HashMap::new() }
+    }
+}
+
+impl<K: Hash + Eq, V> Recent<K, V> {
+    pub fn begin_segment(&mut self) {
+        self.previous = std::mem::take(&mut self.current);
+    }
+
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.current.get(key).or_else(|| self.previous.get(key))
+    }
+
+    pub fn insert(&mut self, key: K, value: V) {
+        self.current.insert(key, value);
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        self.current.remove(key);
+        self.previous.remove(key);
+    }
+}

@@ -1,0 +1,156 @@
+//! The result of verifying, as JSON and as text.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::proto::finding::{Finding, Kind, Verdict};
+use crate::proto::text::rfc3339;
+use crate::proto::{Digest, sha256};
+
+/// The field names are those of `verify --json`.
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    pub records: u64,
+    pub lost: u64,
+    pub hosts: Vec<HostReport>,
+    pub findings: Vec<FindingReport>,
+}
+
+/// One chain. A host that has started anew has several.
+#[derive(Debug, Serialize)]
+pub struct HostReport {
+    pub host: String,
+    pub chain: String,
+    pub verdict: Verdict,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub runs: usize,
+    pub records: u64,
+    pub lost: u64,
+    pub end: String,
+    /// What shows that no newer run was removed.
+    pub end_vouched_by: Option<&'static str>,
+    pub gaps: Vec<Gap>,
+    /// With a server's folder among the others: how much only the others hold.
+    pub unshipped_bytes: Option<u64>,
+}
+
+/// A time between two runs, when nothing was recorded.
+#[derive(Debug, Serialize)]
+pub struct Gap {
+    pub after_run: u64,
+    pub from: String,
+    pub to: String,
+    pub seconds: f64,
+    pub cause: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FindingReport {
+    pub id: String,
+    pub verdict: Verdict,
+    pub kind: Kind,
+    pub host: Option<String>,
+    pub run: Option<u64>,
+    pub lane: Option<u8>,
+    pub first_seq: Option<u64>,
+    pub last_seq: Option<u64>,
+    pub time: Option<String>,
+    pub message: String,
+}
+
+/// The run that a finding is about, if that is known.
+#[derive(Default)]
+pub struct Place {
+    pub host: Option<String>,
+    pub run: Option<u64>,
+    pub digest: Digest,
+}
+
+impl Report {
+    pub fn add_host(&mut self, host: HostReport) {
+        self.records += host.records;
+        self.lost = self.lost.saturating_add(host.lost);
+        self.hosts.push(host);
+    }
+
+    pub fn add(&mut self, place: Place, finding: Finding) {
+        let Finding { verdict, kind, lane, records, time, message } = finding;
+        let (first_seq, last_seq) = records.map(|records| records.into_inner()).unzip();
+        // The same in every check of the same log. Only a finding that names no record goes by its words.
+        let subject = first_seq.map_or(message.clone(), |seq| format!("{} {seq}", lane.unwrap_or(0)));
+        let kind_name = serde_json::to_string(&kind).expect("a kind is a string");
+        let id = hex::encode(&sha256(&[&place.digest, kind_name.as_bytes(), subject.as_bytes()].concat())[..8]);
+        self.verdict = self.verdict.max(verdict);
+        let Place { host, run, .. } = place;
+        self.findings.push(FindingReport {
+            id,
+            verdict,
+            kind,
+            host,
+            run,
+            lane,
+            first_seq,
+            last_seq,
+            time: time.map(rfc3339),
+            message,
+        });
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let (records, findings) = (counted(self.records, "record"), counted(self.findings.len() as u64, "finding"));
+        writeln!(output, "{}: {records} verified, {} lost, {findings}", self.verdict.name(), self.lost)?;
+        self.findings.iter().try_for_each(|finding| writeln!(output, "  {finding}"))?;
+        self.hosts.iter().try_for_each(|host| write!(output, "\n{host}"))
+    }
+}
+
+impl fmt::Display for HostReport {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let (records, runs) = (counted(self.records, "record"), counted(self.runs as u64, "run"));
+        writeln!(output, "{}: {}, {records} in {runs}", self.host, self.verdict.name())?;
+        writeln!(output, "  chain   {}", self.chain)?;
+        if let (Some(from), Some(to)) = (&self.from, &self.to) {
+            writeln!(output, "  covers  {from} to {to}")?;
+        }
+        for Gap { after_run, from, seconds, cause, .. } in &self.gaps {
+            writeln!(output, "  gap     {seconds:.3} s from {from}, after run {after_run} ({cause})")?;
+        }
+        writeln!(output, "  end     {}", self.end)?;
+        writeln!(
+            output,
+            "  newest  {} vouches that no later run was removed",
+            self.end_vouched_by.unwrap_or("nothing")
+        )?;
+        match self.unshipped_bytes {
+            Some(bytes @ 1..) => writeln!(output, "  tail    {bytes} bytes are only on the host, not on the server"),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for FindingReport {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        write!(output, "[{}]", self.verdict.name())?;
+        if let (Some(host), Some(run)) = (&self.host, self.run) {
+            write!(output, " {host}, run {run}")?;
+        }
+        match self.first_seq.zip(self.last_seq) {
+            Some((first, last)) if first == last => write!(output, ", record {first}")?,
+            Some((first, last)) => write!(output, ", records {first} to {last}")?,
+            None => {}
+        }
+        if let Some(time) = &self.time {
+            write!(output, ", near {time}")?;
+        }
+        write!(output, "{} {}", if self.host.is_some() { ":" } else { "" }, self.message)
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

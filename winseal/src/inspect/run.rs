@@ -1,0 +1,311 @@
+//! Checks one run: its blocks, its announcements, and the tag and place of every record.
+
+use anyhow::Result;
+use rayon::prelude::*;
+use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
+
+use crate::inspect::catalog::{RunFiles, shown};
+use crate::inspect::keys::{Check, RunKeys};
+use crate::inspect::order::{Reorder, RunIdentity, Sink};
+use crate::inspect::segment::{Block, Cause, Damage, Segment};
+use crate::proto::bytes::{Malformed, Reader};
+use crate::proto::finding::{Finding, Kind, Verdict};
+use crate::proto::ledger::{Circumstances, Ledger, RunSummary};
+use crate::proto::note::{Loss, Note};
+use crate::proto::opening::{Announcement, TAGS_PER_RECORD};
+use crate::proto::pack::{Record, Unpacked};
+use crate::proto::ratchet::{RunKey, Secret, TREE_DEPTH};
+use crate::proto::segment::frame_kind;
+use crate::store::age_keys::Identities;
+
+/// Blocks are checked in parallel, in batches that are small enough to stay in the CPUs' caches.
+const BATCH_BYTES: usize = 512 << 10;
+const BATCH_BLOCKS: usize = 256;
+
+/// What the keys at hand can do with a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    None,
+    Read,
+    Verify,
+}
+
+pub struct RunOutcome {
+    pub access: Access,
+    pub link_key: Option<Secret>,
+    pub has_records: bool,
+    pub summary: RunSummary,
+    pub findings: Vec<Finding>,
+    pub unshipped_bytes: u64,
+}
+
+/// Where a run stands in its chain.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub follows_records: bool,
+    /// See [`Circumstances::live_since`].
+    pub live_since: Option<i64>,
+}
+
+pub fn check_run(
+    files: &RunFiles,
+    position: Position,
+    identities: &Identities,
+    mut sink: Option<&mut (dyn Sink + '_)>,
+) -> Result<RunOutcome> {
+    let opening = &files.opening;
+    if opening.tags != TAGS_PER_RECORD {
+        return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));
+    }
+    let run_key = identities.unwrap(&opening.wrapped_secret).map(|secret| RunKey::new(&secret, &files.digest));
+    if let Some(sink) = &mut sink {
+        sink.begin_run(RunIdentity {
+            host: opening.host.clone(),
+            run: opening.run,
+            digest: files.digest,
+            is_verified: run_key.is_some(),
+        });
+    }
+    let mut keys = run_key.as_ref().map(|run_key| RunKeys::new(identities, run_key, opening));
+    let mut checker = Checker {
+        ledger: Ledger::new(opening.lanes),
+        lanes: (0..opening.lanes).map(|_| Reorder::default()).collect(),
+        seq_limit: 1 << (TREE_DEPTH + usize::from(opening.epoch_bits)),
+        sink,
+        damage: Vec::new(),
+        saw_damage: false,
+    };
+
+    let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
+    for (position, (index, copies)) in files.segments.iter().enumerate() {
+        let segment = Segment::read(copies, identities)?;
+        if position == 0 && keys.is_none() && !segment.is_readable {
+            return Ok(unreadable("it is encrypted to another key; add that one with --key"));
+        }
+        first_with_records = first_with_records.or(segment.has_records.then_some(*index));
+        unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
+        unshipped_bytes += segment.unshipped_bytes;
+        checker.take_segment(segment, keys.as_mut())?;
+    }
+
+    let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > 0);
+    let (summary, mut findings) =
+        checker.finish(Circumstances { start_is_absent, live_since: position.live_since }, &unended)?;
+    if run_key.is_none() {
+        findings.push(Finding::new(
+            Verdict::Incomplete,
+            Kind::Unreadable,
+            "this is a reader's key: it reads the records, but cannot check their tags",
+        ));
+    }
+    Ok(RunOutcome {
+        access: if run_key.is_some() { Access::Verify } else { Access::Read },
+        link_key: run_key.as_ref().map(RunKey::link_key),
+        has_records: first_with_records.is_some(),
+        summary,
+        findings,
+        unshipped_bytes,
+    })
+}
+
+fn unreadable(why: &str) -> RunOutcome {
+    let findings = vec![Finding::new(Verdict::Incomplete, Kind::Unreadable, why)];
+    RunOutcome {
+        access: Access::None,
+        link_key: None,
+        has_records: true,
+        summary: RunSummary::default(),
+        findings,
+        unshipped_bytes: 0,
+    }
+}
+
+struct Checker<'a, 's> {
+    ledger: Ledger,
+    lanes: Vec<Reorder>,
+    seq_limit: u64,
+    sink: Option<&'a mut (dyn Sink + 's)>,
+    /// With its time. Its verdict depends on whether the run turns out to be closed.
+    damage: Vec<(Damage, Option<i64>)>,
+    saw_damage: bool,
+}
+
+impl Checker<'_, '_> {
+    fn take_segment(&mut self, segment: Segment, mut keys: Option<&mut RunKeys>) -> Result<()> {
+        self.saw_damage |= !segment.damage.is_empty();
+        if let Some(divergence) = segment.divergence {
+            self.ledger.fork(format!("{divergence}: a snapshot was restored, or one copy was rewritten"));
+        }
+        let (records, others): (Vec<Block>, Vec<Block>) =
+            segment.blocks.into_iter().partition(|block| block.kind == frame_kind::RECORDS);
+        for block in others {
+            match (block.kind, &mut keys) {
+                (frame_kind::ANNOUNCEMENTS, Some(keys)) => self.take_announcements(&block.plaintext, keys),
+                (frame_kind::ANNOUNCEMENTS, None) => {}
+                _ => self.report_malformed(),
+            }
+        }
+
+        let (keys, mut damage, mut rest) = (keys.as_deref(), segment.damage.into_iter().peekable(), &records[..]);
+        while !rest.is_empty() {
+            let mut bytes = 0;
+            let fits = |block: &&Block| {
+                let had_room = bytes < BATCH_BYTES;
+                bytes += block.plaintext.len();
+                had_room
+            };
+            let batch =
+                rest.split_off(..rest.iter().take(BATCH_BLOCKS).take_while(fits).count()).expect("it was counted");
+            let checked: Vec<_> = batch.par_iter().map(|block| check_block(block, keys)).collect();
+            for (block, checked) in batch.iter().zip(checked) {
+                while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
+                    self.damage.push((found, self.ledger.last_time()));
+                }
+                match checked {
+                    Ok((unpacked, checks)) => self.take_records(unpacked.records().zip(checks))?,
+                    Err(Malformed) => self.report_malformed(),
+                }
+            }
+        }
+        self.damage.extend(damage.map(|found| (found, self.ledger.last_time())));
+        Ok(())
+    }
+
+    fn take_announcements(&mut self, block: &[u8], keys: &mut RunKeys) {
+        let mut reader = Reader(block);
+        while !reader.0.is_empty() {
+            let Ok(announcement) = Announcement::read(&mut reader) else {
+                return self.report_malformed();
+            };
+            let epoch = announcement.epoch;
+            if !keys.accept(announcement) {
+                self.ledger.report(Finding::new(
+                    Verdict::Tampered,
+                    Kind::BadLink,
+                    format!("the run does not vouch for a seed of epoch {epoch}"),
+                ));
+            }
+        }
+    }
+
+    fn take_records<'r>(&mut self, records: impl Iterator<Item = (Record<'r>, Check)>) -> Result<()> {
+        // The parts of an event stand together in one block, or a reader would not see it whole.
+        let mut partial: Option<(Header, Vec<u8>)> = None;
+        let mut part_was_rejected = false;
+        for (record, check) in records {
+            let header = record.header();
+            if !self.admit(&header, record.body(), check) {
+                (partial, part_was_rejected) = (None, true);
+                continue;
+            }
+            if header.flags & (flags::MORE | flags::CONTINUED) == 0 && partial.is_none() {
+                self.take_event(&header, record.body())?;
+                continue;
+            }
+            let continues = |(first, body): &(Header, Vec<u8>)| {
+                (first.lane, first.seq + (body.len() / PART_BYTES) as u64) == (header.lane, header.seq)
+                    && body.len() < MAX_BODY_BYTES
+            };
+            let (first, mut body) = match (partial.take(), header.flags & flags::CONTINUED != 0) {
+                (Some(event), true) if continues(&event) => event,
+                (None, false) => (header, Vec::new()),
+                (None, true) if part_was_rejected => continue,
+                (unfinished, is_continued) => {
+                    self.report_separated(&unfinished.map_or(header, |(first, _)| first));
+                    if is_continued {
+                        continue;
+                    }
+                    (header, Vec::new())
+                }
+            };
+            body.extend_from_slice(record.body());
+            if header.flags & flags::MORE != 0 {
+                partial = Some((first, body));
+            } else {
+                self.take_event(&first, &body)?;
+            }
+        }
+        partial.iter().for_each(|(first, _)| self.report_separated(first));
+        Ok(())
+    }
+
+    /// Enters a record in the ledger, and returns whether it is sound and new.
+    #[inline]
+    fn admit(&mut self, header: &Header, body: &[u8], check: Check) -> bool {
+        let is_in_range = usize::from(header.lane) < self.lanes.len() && header.seq < self.seq_limit;
+        match check {
+            Check::Good if is_in_range => {
+                if header.kind == kind::NOTE && header.flags & flags::CONTINUED == 0 {
+                    Note::clock_offset_in(body).into_iter().for_each(|offset| self.ledger.set_clock(offset));
+                }
+                return self.ledger.record(header);
+            }
+            Check::Good | Check::BadTag => {
+                self.ledger.reject(Verdict::Tampered, Kind::BadTag, header, "changed or forged: the tag is wrong")
+            }
+            Check::Unannounced => {
+                let verdict = Verdict::tampered_if(!self.saw_damage);
+                self.ledger.reject(verdict, Kind::Unannounced, header, "no sound announcement gives a key for this");
+            }
+        }
+        false
+    }
+
+    #[inline]
+    fn take_event(&mut self, header: &Header, body: &[u8]) -> Result<()> {
+        match header.kind {
+            kind::NOTE => self.ledger.note(header, &Note::parse(body)),
+            kind::LOSS_BEGINS => self.ledger.loss(header, &Loss::default()),
+            _ => {}
+        }
+        if let Some(sink) = &mut self.sink {
+            self.lanes[usize::from(header.lane)].push(header, body, self.ledger.settled_below(header.lane), *sink)?;
+        }
+        Ok(())
+    }
+
+    fn report_separated(&mut self, header: &Header) {
+        self.ledger.reject(Verdict::Tampered, Kind::Misplaced, header, "separated from the rest of its event");
+    }
+
+    fn report_malformed(&mut self) {
+        self.ledger.report(Finding::new(
+            Verdict::Tampered,
+            Kind::Damaged,
+            "a block decrypts, but to nothing that an agent writes",
+        ));
+    }
+
+    fn finish(mut self, circumstances: Circumstances, unended: &[String]) -> Result<(RunSummary, Vec<Finding>)> {
+        if let Some(sink) = &mut self.sink {
+            self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, *sink))?;
+        }
+        let (is_closed, is_live) = (self.ledger.is_closed(), self.ledger.live_until(circumstances).is_some());
+        for (damage, time) in self.damage {
+            let verdict = match damage.cause {
+                Cause::TornTail if is_live => continue,
+                Cause::TornTail => Verdict::Incomplete,
+                Cause::PowerCut => Verdict::tampered_if(is_closed),
+                Cause::Deliberate => Verdict::Tampered,
+            };
+            self.ledger.report(Finding::new(verdict, Kind::Damaged, damage.message).at(time));
+        }
+        for path in unended.iter().filter(|_| is_closed) {
+            self.ledger.report(Finding::new(
+                Verdict::Incomplete,
+                Kind::Damaged,
+                format!("{path} stops short of its end mark"),
+            ));
+        }
+        Ok(self.ledger.finish(circumstances))
+    }
+}
+
+fn check_block(block: &Block, keys: Option<&RunKeys>) -> Result<(Unpacked, Vec<Check>), Malformed> {
+    let unpacked = Unpacked::parse(&block.plaintext)?;
+    let checks = match keys {
+        Some(keys) => keys.check(unpacked.records()),
+        None => unpacked.records().map(|_| Check::Good).collect(),
+    };
+    Ok((unpacked, checks))
+}

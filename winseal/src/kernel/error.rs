@@ -1,0 +1,70 @@
+//! Why the probes cannot run, and what to do about it.
+
+use std::io;
+use std::path::PathBuf;
+
+use rustix::thread::CapabilitySet;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("loading eBPF programs needs CAP_BPF and CAP_PERFMON; run as root, or grant those two capabilities")]
+    NoPrivileges,
+    #[error(
+        "the kernel refused to {0} although this process has the capabilities; \
+         run outside any user namespace, and check that no seccomp or LSM policy denies bpf()"
+    )]
+    Denied(&'static str),
+    #[error(
+        "the kernel is locked down for confidentiality, which forbids eBPF to read its memory; boot with lockdown=integrity"
+    )]
+    Lockdown,
+    #[error("cannot read the kernel's BTF at {path} ({0}); mount /sys, or use a kernel built with CONFIG_DEBUG_INFO_BTF=y", path = super::btf::PATH)]
+    NoBtf(io::Error),
+    #[error("the kernel's BTF at {path} is malformed; use a stock kernel of your distribution", path = super::btf::PATH)]
+    BadBtf,
+    #[error("this kernel has no {0}; winseal needs Linux 5.15 or later on x86-64, or 5.18 on arm64, with cgroups")]
+    Unsupported(&'static str),
+    #[error("the kernel's verifier rejected {program}: {reason}; please report this with the output of `uname -a`")]
+    Rejected { program: &'static str, reason: String },
+    #[error("cannot use cgroup {}: {reason}", path.display())]
+    Cgroup { path: PathBuf, reason: String },
+    #[error("cannot lock keys in memory ({0}) and swap is on; raise the memlock limit to 1 MiB, or grant CAP_IPC_LOCK")]
+    NoLockedMemory(io::Error),
+    #[error("cannot {action}")]
+    Failed { action: &'static str, source: Box<dyn std::error::Error + Send + Sync> },
+}
+
+impl Error {
+    /// For `map_err`. A refusal anywhere among the causes gets its own advice.
+    pub(super) fn during<E: std::error::Error + Send + Sync + 'static>(action: &'static str) -> impl Fn(E) -> Self {
+        move |error| {
+            let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
+            let is_refusal = causes.any(|cause| {
+                cause.downcast_ref::<io::Error>().is_some_and(|io| io.raw_os_error() == Some(libc::EPERM))
+            });
+            if is_refusal { Self::Denied(action) } else { Self::Failed { action, source: Box::new(error) } }
+        }
+    }
+}
+
+pub fn check_privileges() -> Result<(), Error> {
+    let held = rustix::thread::capabilities(None).map_err(Error::during("read this process's capabilities"))?.effective;
+    let is_enough =
+        held.contains(CapabilitySet::SYS_ADMIN) || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON);
+    if is_enough { Ok(()) } else { Err(Error::NoPrivileges) }
+}
+
+/// Turns the verifier's log, which can be megabytes, into its cause.
+pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
+    // Lockdown withdraws this helper, and securityfs, which would say so, is often not mounted.
+    let reason = log.lines().rev().find(|line| {
+        !line.is_empty()
+            && !line.starts_with("processed ")
+            && !line.starts_with("verification time")
+            && !line.starts_with("stack depth")
+    });
+    match reason.unwrap_or("it gave no reason") {
+        reason if reason.contains("bpf_probe_read_kernel") => Error::Lockdown,
+        reason => Error::Rejected { program, reason: reason.to_owned() },
+    }
+}

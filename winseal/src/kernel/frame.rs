@@ -1,0 +1,28 @@
+//! Splits the frames that come out of a cache into records.
+
+use bytemuck::pod_read_unaligned;
+use winseal_common::maps::{FRAME_BODY_AT, FRAME_HEADER_AT, frame_tags_at};
+use winseal_common::record::{Header, PART_BYTES, part_count, part_flags};
+
+use crate::proto::bytes::{Malformed, Reader};
+
+/// Calls `record` with the header, body and tag of each.
+#[inline]
+pub fn for_each_record(frames: &[u8], mut record: impl FnMut(Header, &[u8], u64)) -> Result<(), Malformed> {
+    let mut frames = Reader(frames);
+    while !frames.0.is_empty() {
+        let body_bytes = Reader(frames.0).u32()? as usize;
+        let frame = frames.take(frame_tags_at(body_bytes))?;
+        let first: Header = pod_read_unaligned(&frame[FRAME_HEADER_AT..FRAME_BODY_AT]);
+        let body = &frame[FRAME_BODY_AT..FRAME_BODY_AT + body_bytes];
+        if body_bytes <= PART_BYTES {
+            record(first, body, frames.u64()?);
+            continue;
+        }
+        for (part, bytes) in body.chunks(PART_BYTES).enumerate() {
+            let flags = first.flags | part_flags(part, part_count(body_bytes));
+            record(Header { seq: first.seq + part as u64, flags, ..first }, bytes, frames.u64()?);
+        }
+    }
+    Ok(())
+}

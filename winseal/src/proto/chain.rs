@@ -1,0 +1,120 @@
+//! Decides whether the runs of one chain follow each other, and whether the last is the last.
+
+use std::collections::HashMap;
+
+use crate::proto::Digest;
+use crate::proto::finding::{Finding, Kind, Verdict};
+use crate::proto::opening::{Head, Opening};
+use crate::proto::ratchet::Secret;
+
+/// A run, as far as its neighbours are concerned.
+pub struct Link<'a> {
+    pub opening: &'a Opening,
+    pub digest: Digest,
+    /// `None` if no key at hand opens the run.
+    pub link_key: Option<Secret>,
+    /// Whether any of its segments holds a block of records.
+    pub has_records: bool,
+}
+
+/// The runs of one chain, by rising run number.
+pub struct Chain<'a> {
+    links: Vec<Link<'a>>,
+    by_digest: HashMap<Digest, usize>,
+    successors: HashMap<Digest, Vec<usize>>,
+}
+
+impl<'a> Chain<'a> {
+    pub fn new(links: Vec<Link<'a>>) -> Self {
+        let by_digest = links.iter().enumerate().map(|(position, link)| (link.digest, position)).collect();
+        let mut successors: HashMap<_, Vec<_>> = HashMap::new();
+        for (position, link) in links.iter().enumerate() {
+            successors.entry(link.opening.predecessor).or_default().push(position);
+        }
+        Self { links, by_digest, successors }
+    }
+
+    /// Whether a run died before it took over the link key, and so recorded nothing.
+    ///
+    /// Being empty is not enough, since an intruder can empty a run. Its predecessor's link key
+    /// must have outlived it: in another successor, or in the head.
+    pub fn is_aborted(&self, position: usize, heads: &[Head]) -> bool {
+        let went_on = |link: &Link| link.has_records || self.successors.contains_key(&link.digest);
+        let link = &self.links[position];
+        let predecessor = link.opening.predecessor;
+        let is_sibling =
+            |other: &usize| went_on(&self.links[*other]) && self.is_vouched_for(&self.links[*other]) == Some(true);
+        !went_on(link)
+            && (self.successors[&predecessor].iter().any(is_sibling)
+                || heads.iter().any(|head| head.opening == predecessor && self.is_genuine(head) == Some(true)))
+    }
+
+    /// What is wrong with the way a run follows the one before it.
+    pub fn check_link(&self, position: usize, heads: &[Head]) -> Option<Finding> {
+        let link = &self.links[position];
+        let run = link.opening.run;
+        if run == 1 {
+            return None;
+        }
+        if !self.by_digest.contains_key(&link.opening.predecessor) {
+            let before = self.links[..position].iter().rev().map(|other| other.opening.run).find(|other| *other < run);
+            return Some(match before {
+                None => Finding::new(
+                    Verdict::Incomplete,
+                    Kind::MissingStart,
+                    format!("the log starts at run {run}; earlier runs are not here"),
+                ),
+                Some(before) if before + 1 == run => Finding::new(
+                    Verdict::Tampered,
+                    Kind::BadLink,
+                    format!("it does not follow the run {before} that is here"),
+                ),
+                Some(before) => Finding::new(
+                    Verdict::Tampered,
+                    Kind::MissingRun,
+                    format!("what came between run {before} and this run is missing"),
+                ),
+            });
+        }
+        if self.is_vouched_for(link) == Some(false) {
+            return Some(Finding::new(
+                Verdict::Tampered,
+                Kind::BadLink,
+                "the run before it does not vouch for its opening",
+            ));
+        }
+        let is_rival = |other: &usize| *other < position && !self.is_aborted(*other, heads);
+        self.successors[&link.opening.predecessor].iter().any(is_rival).then(|| {
+            let message =
+                format!("run {} has two successors: the agent's folder was copied, or a snapshot restored", run - 1);
+            Finding::new(Verdict::Incomplete, Kind::Fork, message)
+        })
+    }
+
+    /// Why the heads of an agent's folder do not vouch for `newest`, the newest run that it holds.
+    pub fn head_problem(&self, heads: &[Head], newest: usize) -> Option<&'static str> {
+        let newest = &self.links[newest];
+        let chain = newest.opening.chain_id();
+        let problem = |head: &Head| match self.by_digest.get(&head.opening).map(|position| &self.links[*position]) {
+            None => Some("its head names a run that is not here"),
+            Some(_) if self.is_genuine(head) == Some(false) => Some("its head is forged or damaged"),
+            Some(named) if named.digest != newest.digest && named.opening.run <= newest.opening.run => {
+                Some("its head names an older run")
+            }
+            Some(_) => None,
+        };
+        heads.iter().filter(|head| head.chain == chain).map(problem).min().unwrap_or(Some("its head is missing"))
+    }
+
+    /// `None` if that cannot be checked.
+    fn is_vouched_for(&self, link: &Link) -> Option<bool> {
+        let before = &self.links[*self.by_digest.get(&link.opening.predecessor)?];
+        let is_next = before.opening.run.checked_add(1) == Some(link.opening.run);
+        Some(is_next && link.opening.link == link.opening.link_under(before.link_key.as_ref()?))
+    }
+
+    fn is_genuine(&self, head: &Head) -> Option<bool> {
+        let link = &self.links[*self.by_digest.get(&head.opening)?];
+        Some(*head == Head::new(link.opening.chain_id(), link.digest, link.link_key.as_ref()?))
+    }
+}

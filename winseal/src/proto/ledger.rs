@@ -1,0 +1,280 @@
+//! Decides whether the records of one run are all there, once each, and properly ended.
+
+use winseal_common::record::Header;
+
+use crate::proto::finding::{Finding, Findings, Kind, Verdict};
+use crate::proto::note::{Close, Loss, Note};
+use crate::proto::presence::Presence;
+
+/// No record is stored this many numbers late: the agent would have run out of keys waiting for it.
+pub const MAX_DISORDER: u64 = 1 << 21;
+
+/// Losses closer together than this are one finding.
+const LOSS_EPISODE_GAP_NS: i64 = 5_000_000_000;
+
+/// Takes the records of a run that have a good tag, in the order in which they were stored.
+pub struct Ledger {
+    lanes: Vec<Lane>,
+    findings: Findings,
+    losses: Vec<LossEpisode>,
+    clock_offset: i64,
+    summary: RunSummary,
+    forked: bool,
+}
+
+#[derive(Default)]
+struct Lane {
+    presence: Presence,
+    /// One more than the highest number seen.
+    end: u64,
+    /// The highest D of any heartbeat.
+    durable: u64,
+    /// The number and time of the highest heartbeat.
+    heartbeat: Option<(u64, i64)>,
+    close: Option<u64>,
+}
+
+struct LossEpisode {
+    lane: u8,
+    first_seq: u64,
+    last_seq: u64,
+    began: i64,
+    last_time: i64,
+    lost: u64,
+    skipped: u64,
+}
+
+/// What a run covers.
+#[derive(Clone, Debug, Default)]
+pub struct RunSummary {
+    pub records: u64,
+    pub lost: u64,
+    /// The times of its first and last records, in nanoseconds since 1970.
+    pub span: Option<(i64, i64)>,
+    pub end: RunEnd,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum RunEnd {
+    Closed(Close),
+    /// Still going, and whole up to a recent heartbeat at this time.
+    Live(i64),
+    #[default]
+    Open,
+}
+
+/// What the verifier knows about a run beyond its records.
+#[derive(Clone, Copy, Default)]
+pub struct Circumstances {
+    /// Its first segments are absent, and so is every earlier record of the chain.
+    pub start_is_absent: bool,
+    /// With `--live`, for the newest run: a heartbeat from this time on may stand for a close.
+    pub live_since: Option<i64>,
+}
+
+impl Ledger {
+    pub fn new(lanes: u16) -> Self {
+        Self {
+            lanes: (0..lanes).map(|_| Lane::default()).collect(),
+            findings: Findings::default(),
+            losses: Vec::new(),
+            clock_offset: 0,
+            summary: RunSummary::default(),
+            forked: false,
+        }
+    }
+
+    /// Counts a record. Returns false if its number was seen before.
+    #[inline]
+    pub fn record(&mut self, header: &Header) -> bool {
+        let (seq, time) = (header.seq, self.wall_time(header));
+        let lane = &mut self.lanes[usize::from(header.lane)];
+        if !lane.presence.insert(seq, time) {
+            if !self.forked {
+                self.reject(Verdict::Tampered, Kind::Replayed, header, "stored more than once");
+            }
+            return self.forked;
+        }
+        lane.end = lane.end.max(seq + 1);
+        let is_misplaced = seq < lane.durable || lane.end - seq > MAX_DISORDER;
+        self.summary.records += 1;
+        let (_, last) = self.summary.span.get_or_insert((time, time));
+        *last = time;
+        if is_misplaced && !self.forked {
+            self.reject(Verdict::Tampered, Kind::Misplaced, header, "stored later than the agent can have written it");
+        }
+        true
+    }
+
+    /// Call this before [`Self::record`] for the note that carries the offset.
+    pub fn set_clock(&mut self, offset: i64) {
+        self.clock_offset = offset;
+    }
+
+    pub fn note(&mut self, header: &Header, note: &Note) {
+        let (seq, time) = (header.seq, self.wall_time(header));
+        let lane = &mut self.lanes[usize::from(header.lane)];
+        match note {
+            Note::Heartbeat { durable, .. } => {
+                lane.durable = lane.durable.max(seq.min(*durable));
+                lane.heartbeat = lane.heartbeat.max(Some((seq, time)));
+            }
+            Note::Close(close) => {
+                lane.close = Some(lane.close.map_or(seq, |earlier| earlier.min(seq)));
+                self.summary.end = RunEnd::Closed(close.clone());
+            }
+            Note::Loss(loss) => self.loss(header, loss),
+            _ => {}
+        }
+    }
+
+    /// Takes a count of lost events, or with an empty count the marker that loss has begun.
+    pub fn loss(&mut self, header: &Header, loss: &Loss) {
+        let (lane, seq, time) = (header.lane, header.seq, self.wall_time(header));
+        self.summary.lost = self.summary.lost.saturating_add(loss.total());
+        let goes_on = |last: &LossEpisode| {
+            let awaits_count = last.lost == 0 && last.skipped == 0;
+            last.lane == lane && (awaits_count || time.saturating_sub(last.last_time) < LOSS_EPISODE_GAP_NS)
+        };
+        if !self.losses.last().is_some_and(goes_on) {
+            self.losses.push(LossEpisode {
+                lane,
+                first_seq: seq,
+                last_seq: seq,
+                began: time,
+                last_time: time,
+                lost: 0,
+                skipped: 0,
+            });
+        }
+        let episode = self.losses.last_mut().expect("there is one now");
+        (episode.last_seq, episode.last_time) = (episode.last_seq.max(seq), time);
+        episode.lost = episode.lost.saturating_add(loss.total());
+        episode.skipped = episode.skipped.saturating_add(loss.skipped);
+    }
+
+    /// Reports something wrong with one record, whose header may be a lie.
+    #[cold]
+    pub fn reject(&mut self, verdict: Verdict, kind: Kind, header: &Header, message: &str) {
+        self.report(Finding::new(verdict, kind, message).on(header.lane, header.seq..=header.seq));
+    }
+
+    /// Reports something found at the present point of the run.
+    pub fn report(&mut self, finding: Finding) {
+        let time = finding.time.or(self.last_time());
+        self.findings.push(finding.at(time));
+    }
+
+    /// Two copies of the run go on differently, as after a restored snapshot. From here on, numbers
+    /// repeat and one branch's heartbeats say nothing about the other.
+    pub fn fork(&mut self, message: String) {
+        if !std::mem::replace(&mut self.forked, true) {
+            self.report(Finding::new(Verdict::Incomplete, Kind::Fork, message));
+        }
+    }
+
+    pub fn last_time(&self) -> Option<i64> {
+        self.summary.span.map(|(_, last)| last)
+    }
+
+    /// Whether a close rules out a crash.
+    pub fn is_closed(&self) -> bool {
+        !self.forked && self.lanes.iter().all(|lane| lane.close.is_some())
+    }
+
+    /// No record below this number can still follow in this lane.
+    pub fn settled_below(&self, lane: u8) -> u64 {
+        let lane = &self.lanes[usize::from(lane)];
+        lane.durable.max(lane.end.saturating_sub(MAX_DISORDER))
+    }
+
+    /// With `--live`: the time up to which heartbeats vouch for every lane, if that is recent.
+    ///
+    /// It takes the highest heartbeat, not the last good one, or an intruder could cut records and
+    /// seal a fresh heartbeat above the hole.
+    pub fn live_until(&self, circumstances: Circumstances) -> Option<i64> {
+        let vouches =
+            |lane: &Lane| lane.heartbeat.filter(|(seq, _)| lane.presence.next_absent(0) > *seq).map(|(_, time)| time);
+        let time = self.lanes.iter().map(vouches).min()??;
+        (!self.is_closed() && time >= circumstances.live_since?).then_some(time)
+    }
+
+    pub fn finish(mut self, circumstances: Circumstances) -> (RunSummary, Vec<Finding>) {
+        let live_until = self.live_until(circumstances);
+        for (index, lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
+            self.finish_lane(index as u8, lane, circumstances, live_until.is_some());
+        }
+        if let Some(time) = live_until {
+            self.summary.end = RunEnd::Live(time);
+        }
+        for episode in std::mem::take(&mut self.losses) {
+            let finding = Finding::new(Verdict::Lossy, Kind::Lost, episode.describe());
+            self.findings.push(finding.on(episode.lane, episode.first_seq..=episode.last_seq).at(Some(episode.began)));
+        }
+        (self.summary, self.findings.into_vec())
+    }
+
+    fn finish_lane(&mut self, index: u8, lane: Lane, circumstances: Circumstances, is_live: bool) {
+        let must_exist_below = if self.forked { 0 } else { lane.close.unwrap_or(0).max(lane.durable) };
+        lane.presence.for_each_hole(|hole| {
+            let first = *hole.numbers.start();
+            let finding = if first == 0 && circumstances.start_is_absent {
+                Finding::new(Verdict::Incomplete, Kind::MissingStart, "the segments that held them are not here")
+            } else if first < must_exist_below {
+                Finding::new(
+                    Verdict::Tampered,
+                    Kind::Missing,
+                    "missing, although the agent sealed that they were on disk",
+                )
+            } else {
+                Finding::new(Verdict::Incomplete, Kind::Missing, "missing near the end of a run that was not closed")
+            };
+            // A live run's holes are all above its heartbeat: records that are still on their way.
+            if !is_live && !self.findings.covers(Kind::BadTag, index, &hole.numbers) {
+                self.findings.push(finding.on(index, hole.numbers).at(hole.time));
+            }
+        });
+        match lane.close {
+            Some(close) if lane.end > close + 1 && !self.forked => {
+                let finding = Finding::new(Verdict::Tampered, Kind::Misplaced, "added after the run was closed");
+                self.report(finding.on(index, close + 1..=lane.end - 1));
+            }
+            None if !is_live => {
+                self.summary.end = RunEnd::Open;
+                let finding =
+                    Finding::new(Verdict::Incomplete, Kind::Unclosed, unclosed_message(lane.end, circumstances));
+                self.report(match lane.end.checked_sub(1) {
+                    Some(last) => finding.on(index, last..=last),
+                    None => finding,
+                });
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn wall_time(&self, header: &Header) -> i64 {
+        (header.time as i64).wrapping_add(self.clock_offset)
+    }
+}
+
+fn unclosed_message(records: u64, circumstances: Circumstances) -> &'static str {
+    if records == 0 {
+        "the run has an opening but no record that verifies"
+    } else if circumstances.live_since.is_some() {
+        "the run ends here with neither a close nor a recent heartbeat: the agent died, or the log was cut"
+    } else {
+        "the run ends here without a close: the agent died or is still running (see --live), or the log was cut"
+    }
+}
+
+impl LossEpisode {
+    fn describe(&self) -> String {
+        match (self.lost, self.skipped) {
+            (0, 0) => "events went unrecorded; their count is not in the log".to_owned(),
+            (lost, 0) => format!("{lost} events went unrecorded"),
+            (0, skipped) => format!("the kernel skipped a probe {skipped} times, so events may have gone unrecorded"),
+            (lost, skipped) => format!("{lost} events went unrecorded, and the kernel skipped a probe {skipped} times"),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What the agent has to say. A note is numbered and sealed like any event; its body is JSON.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "note", rename_all = "snake_case")]
+pub enum Note {
+    /// The first note of every segment, so that each can be read on its own.
+    Run(Box<RunInfo>),
+    /// The wall clock was stepped.
+    Clock {
+        clock_offset: i64,
+    },
+    /// Written only after every lower number of its lane.
+    Heartbeat {
+        /// Every number below this is on the agent's disk.
+        durable: u64,
+        clock_offset: i64,
+    },
+    Loss(Loss),
+    /// The lane's last record.
+    Close(Close),
+    /// From a later version. It still verifies.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunInfo {
+    /// Add this to a record's time for nanoseconds since 1970.
+    pub clock_offset: i64,
+    pub agent_version: String,
+    pub kernel: String,
+    pub boot_id: String,
+    pub machine_id: String,
+    pub auditors: Vec<String>,
+    pub readers: Vec<String>,
+    /// What is recorded and how, by option name.
+    pub policy: BTreeMap<String, serde_json::Value>,
+}
+
+/// What went unrecorded since the last such note.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Loss {
+    /// Events, by cause.
+    pub lost: BTreeMap<String, u64>,
+    /// How often the kernel skipped a probe that was already running. Each may be an event.
+    pub skipped: u64,
+}
+
+impl Loss {
+    pub fn total(&self) -> u64 {
+        self.lost.values().fold(0, |total, count| total.saturating_add(*count))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Close {
+    pub reason: String,
+    /// The sender of the signal that stopped the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by_pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by_uid: Option<u32>,
+}
+
+impl Note {
+    pub fn parse(body: &[u8]) -> Self {
+        serde_json::from_slice(body).unwrap_or(Self::Unknown)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).expect("a note has only string keys")
+    }
+
+    /// The clock's offset, from the first record of a note that has one. A long note's first record
+    /// is not JSON on its own, and needs its time before the rest has been read.
+    pub fn clock_offset_in(first_part: &[u8]) -> Option<i64> {
+        const KEY: &[u8] = b",\"clock_offset\":";
+        let start = memchr::memmem::find(&first_part[..first_part.len().min(80)], KEY)? + KEY.len();
+        serde_json::Deserializer::from_slice(&first_part[start..]).into_iter().next()?.ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_note_with_a_clock_gives_it_in_its_first_record() {
+        let info = RunInfo { clock_offset: -5, kernel: "k".repeat(9000), ..RunInfo::default() };
+        for note in [
+            Note::Run(Box::new(info)),
+            Note::Clock { clock_offset: -5 },
+            Note::Heartbeat { durable: u64::MAX, clock_offset: -5 },
+        ] {
+            let body = note.encode();
+            assert_eq!(Note::parse(&body), note);
+            assert_eq!(Note::clock_offset_in(&body[..body.len().min(4000)]), Some(-5));
+        }
+        assert_eq!(Note::parse(br#"{"note":"from_the_future"}"#), Note::Unknown);
+    }
+}

@@ -1,0 +1,82 @@
+//! Recorded bytes as text that is safe to print.
+
+use std::fmt::Write;
+
+pub const MAX_HOST_NAME_BYTES: usize = 200;
+
+/// Whether a name can be a host's: it becomes part of a folder's name on the server.
+pub fn is_host_name(name: &str) -> bool {
+    (1..=MAX_HOST_NAME_BYTES).contains(&name.len()) && is_plain_name(name)
+}
+
+/// Letters, digits, `.`, `_` and `-`, starting with a letter or digit.
+pub fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Bytes that are not UTF-8 become `\xNN` and a backslash `\\`, so different bytes never look alike.
+pub fn escape(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for (position, piece) in chunk.valid().split('\\').enumerate() {
+            text.push_str(if position > 0 { "\\\\" } else { "" });
+            text.push_str(piece);
+        }
+        push_hex(&mut text, chunk.invalid());
+    }
+    text
+}
+
+/// Appends text, with whatever could drive or mislead a terminal as `\xNN`.
+pub fn push_printable(output: &mut String, text: &str) {
+    for character in text.chars() {
+        if is_unsafe_to_print(character) {
+            push_hex(output, character.encode_utf8(&mut [0; 4]).as_bytes());
+        } else {
+            output.push(character);
+        }
+    }
+}
+
+pub fn printable(text: &str) -> String {
+    let mut output = String::new();
+    push_printable(&mut output, text);
+    output
+}
+
+/// Controls, line separators, and invisible characters such as those that reverse text.
+pub fn is_unsafe_to_print(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+}
+
+fn push_hex(text: &mut String, bytes: &[u8]) {
+    for byte in bytes {
+        write!(text, "\\x{byte:02x}").expect("writing to a string cannot fail");
+    }
+}
+
+/// Nanoseconds since 1970 in RFC 3339.
+pub fn rfc3339(nanoseconds: i64) -> String {
+    format!("{:.9}", jiff::Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn different_bytes_never_print_alike() {
+        assert_eq!(escape(b"a\xff\\xff\xc3\xa9"), "a\\xff\\\\xffé");
+        assert_eq!(printable(&escape("\n\\x0a\u{1b}\u{202e}".as_bytes())), "\\x0a\\\\x0a\\x1b\\xe2\\x80\\xae");
+    }
+
+    #[test]
+    fn host_names_cannot_leave_a_folder() {
+        assert!(is_host_name("ip-10-0-0-1.ec2.internal"));
+        for name in ["", "..", ".a", "a/b", "-a", "a b", "a\0", &"a".repeat(201)] {
+            assert!(!is_host_name(name), "{name:?}");
+        }
+    }
+}

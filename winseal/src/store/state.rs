@@ -1,0 +1,155 @@
+//! What an agent keeps between runs: the link key, the head and its node key.
+
+use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::proto::Digest;
+use crate::proto::bytes::{Malformed, Put, Reader};
+use crate::proto::opening::Head;
+use crate::proto::ratchet::Secret;
+use crate::store::machine::Machine;
+use crate::store::{Doing, Error, create_folder, private_file, sync_folder};
+
+pub const LINK_KEY_FILE: &str = "link.key";
+pub const NODE_KEY_FILE: &str = "node.key";
+/// The heads of earlier chains in the folder are `head.CHAIN`.
+pub const HEAD_FILE: &str = "head";
+
+/// A disk writes this much all at once or not at all.
+const SECTOR_BYTES: usize = 512;
+const LINK_MAGIC: &[u8; 8] = b"WSLINK\x01\0";
+
+/// An agent's folder, locked against other agents.
+pub struct AgentFolder {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// What a run leaves for the next. Handle it only within `with_secrets`.
+pub struct LinkState {
+    pub chain: Digest,
+    pub run: u64,
+    pub opening: Digest,
+    pub link_key: Secret,
+}
+
+/// What an agent finds when it starts.
+pub enum Inheritance {
+    Link(LinkState),
+    Nothing,
+    Damaged,
+    FromAnotherMachine,
+}
+
+impl AgentFolder {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        create_folder(path)?;
+        let lock = File::open(path).doing("open", path)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(Error::InUse(path.to_owned())),
+            locked => locked.doing("lock", path).map(|()| Self { path: path.to_owned(), _lock: lock }),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn inheritance(&self, machine: &Machine) -> Result<Inheritance, Error> {
+        Ok(match self.read(LINK_KEY_FILE)? {
+            None => Inheritance::Nothing,
+            Some(sector) => parse_link(&sector, machine).unwrap_or(Inheritance::Damaged),
+        })
+    }
+
+    /// Destroys the previous link key and head by writing over them.
+    pub fn replace_link(&self, state: &LinkState, machine: &Machine) -> Result<(), Error> {
+        let old_head = self.read(HEAD_FILE)?.and_then(|bytes| Head::parse(&bytes).ok());
+        if let Some(head) = old_head.filter(|head| head.chain != state.chain) {
+            self.overwrite(&format!("{HEAD_FILE}.{}", hex::encode(&head.chain[..8])), &head.encode())?;
+        }
+        let mut sector =
+            [&LINK_MAGIC[..], &state.chain, &state.run.to_le_bytes(), &state.opening, &state.link_key].concat();
+        sector.put_string(machine.machine_id.as_bytes());
+        sector.put_string(machine.product_uuid.as_bytes());
+        sector.resize(SECTOR_BYTES - 4, 0);
+        sector.extend(crc32fast::hash(&sector).to_le_bytes());
+        self.overwrite(LINK_KEY_FILE, &sector)?;
+        self.overwrite(HEAD_FILE, &Head::new(state.chain, state.opening, &state.link_key).encode())
+    }
+
+    /// The seed of the Ed25519 key by which a server knows this agent. `fresh` becomes it if there is none.
+    pub fn node_key(&self, fresh: Secret) -> Result<Secret, Error> {
+        match self.read(NODE_KEY_FILE)?.and_then(|bytes| bytes.try_into().ok()) {
+            Some(seed) => Ok(seed),
+            None => self.replace_node_key(fresh).map(|()| fresh),
+        }
+    }
+
+    pub fn replace_node_key(&self, seed: Secret) -> Result<(), Error> {
+        self.overwrite(NODE_KEY_FILE, &seed)
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
+        let path = self.path.join(name);
+        match crate::store::folders::read_start(&path, SECTOR_BYTES) {
+            Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => Ok(None),
+            bytes => bytes.map(Some),
+        }
+    }
+
+    fn overwrite(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+        let path = self.path.join(name);
+        let file = private_file().create(true).truncate(false).open(&path).doing("open", &path)?;
+        file.write_all_at(contents, 0)
+            .and_then(|()| file.set_len(contents.len() as u64))
+            .and_then(|()| file.sync_all())
+            .doing("write", &path)?;
+        sync_folder(&self.path)
+    }
+}
+
+fn parse_link(sector: &[u8], machine: &Machine) -> Result<Inheritance, Malformed> {
+    let (body, checksum) = sector.split_last_chunk().ok_or(Malformed)?;
+    if crc32fast::hash(body).to_le_bytes() != *checksum {
+        return Err(Malformed);
+    }
+    let mut reader = Reader(body.strip_prefix(LINK_MAGIC).ok_or(Malformed)?);
+    let state =
+        LinkState { chain: reader.array()?, run: reader.u64()?, opening: reader.array()?, link_key: reader.array()? };
+    let differs = |then: &str, now: &str| !then.is_empty() && !now.is_empty() && then != now;
+    let has_moved = differs(reader.text()?, &machine.machine_id) || differs(reader.text()?, &machine.product_uuid);
+    Ok(if has_moved { Inheritance::FromAnotherMachine } else { Inheritance::Link(state) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_is_inherited_only_whole_and_on_the_same_machine() {
+        let temporary = tempfile::tempdir().unwrap();
+        let folder = AgentFolder::open(temporary.path()).unwrap();
+        let machine =
+            |id: &str, uuid: &str| Machine { machine_id: id.into(), product_uuid: uuid.into(), ..Machine::default() };
+        let found = |machine| folder.inheritance(&machine).unwrap();
+        assert!(matches!(found(machine("a", "b")), Inheritance::Nothing));
+
+        folder
+            .replace_link(
+                &LinkState { chain: [1; 32], run: 9, opening: [2; 32], link_key: [3; 32] },
+                &machine("a", "b"),
+            )
+            .unwrap();
+        assert!(matches!(found(machine("a", "b")), Inheritance::Link(LinkState { run: 9, link_key: [3, ..], .. })));
+        assert!(matches!(found(machine("a", "")), Inheritance::Link(_)));
+        assert!(matches!(found(machine("a", "clone")), Inheritance::FromAnotherMachine));
+        assert!(matches!(found(machine("clone", "b")), Inheritance::FromAnotherMachine));
+
+        let file = File::options().write(true).open(temporary.path().join(LINK_KEY_FILE)).unwrap();
+        file.write_all_at(b"x", 100).unwrap();
+        assert!(matches!(found(machine("a", "b")), Inheritance::Damaged));
+    }
+}

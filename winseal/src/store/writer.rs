@@ -1,0 +1,103 @@
+//! Writes one segment of the agent's log.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::proto::ratchet::Secret;
+use crate::proto::segment::{BlockCipher, SegmentHeader, end_mark};
+use crate::store::{Doing, Error, private_file, sync_parent};
+
+pub struct SegmentWriter {
+    file: Arc<SegmentFile>,
+    cipher: BlockCipher,
+    next_frame: u32,
+    written: u64,
+    /// Frames that the disk has not taken yet.
+    unwritten: Vec<u8>,
+}
+
+/// What a thread needs to make a segment durable.
+pub struct SegmentFile {
+    pub name: String,
+    path: PathBuf,
+    file: File,
+}
+
+/// A segment that takes no more blocks, and lacks only its end mark.
+pub struct RetiredSegment {
+    pub file: Arc<SegmentFile>,
+    frames: u32,
+    len: u64,
+}
+
+impl SegmentWriter {
+    pub fn create(folder: &Path, header: &SegmentHeader, key: &Secret) -> Result<Self, Error> {
+        let (name, bytes) = (header.file_name(), header.encode());
+        let path = folder.join(&name);
+        let file = private_file().create_new(true).open(&path).doing("create", &path)?;
+        if let Err(error) = file.write_all_at(&bytes, 0).doing("write", &path) {
+            std::fs::remove_file(&path).ok();
+            return Err(error);
+        }
+        Ok(Self {
+            file: Arc::new(SegmentFile { name, path, file }),
+            cipher: BlockCipher::new(key, header),
+            next_frame: 0,
+            written: bytes.len() as u64,
+            unwritten: Vec::new(),
+        })
+    }
+
+    /// Encrypts a block and queues it. The arguments are those of [`BlockCipher::seal`].
+    pub fn push(&mut self, kind: u8, unique: &[u8], fill: impl FnOnce(&mut Vec<u8>)) {
+        self.cipher.seal(kind, self.next_frame, unique, &mut self.unwritten, fill);
+        self.next_frame += 1;
+    }
+
+    /// Writes what is queued. After an error it can be called again, and nothing is lost.
+    pub fn write(&mut self) -> Result<(), Error> {
+        self.file.file.write_all_at(&self.unwritten, self.written).doing("write", &self.file.path)?;
+        self.written += self.unwritten.len() as u64;
+        self.unwritten.clear();
+        Ok(())
+    }
+
+    pub fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn file(&self) -> &Arc<SegmentFile> {
+        &self.file
+    }
+
+    pub fn retire(&self) -> RetiredSegment {
+        assert!(!self.has_unwritten(), "a segment is retired only once it is written");
+        RetiredSegment { file: self.file.clone(), frames: self.next_frame, len: self.written }
+    }
+}
+
+impl SegmentFile {
+    pub fn sync(&self) -> Result<(), Error> {
+        self.file.sync_data().doing("sync", &self.path)
+    }
+
+    /// Makes the file's name durable too.
+    pub fn sync_name(&self) -> Result<(), Error> {
+        sync_parent(&self.path)
+    }
+}
+
+impl RetiredSegment {
+    /// Appends the end mark to what [`SegmentFile::sync`] has made durable. Returns the final length.
+    pub fn mark_end(&self) -> Result<u64, Error> {
+        let mark = end_mark(self.frames);
+        self.file.file.write_all_at(&mark, self.len).doing("write", &self.file.path)?;
+        Ok(self.len + mark.len() as u64)
+    }
+}

@@ -1,0 +1,47 @@
+//! `cargo xtask`: everything that is more than one cargo command.
+
+mod demo;
+mod ebpf;
+mod object_checks;
+mod shell;
+mod test;
+mod tidy;
+mod tools;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+const USAGE: &str = "\
+usage: cargo xtask COMMAND
+
+  demo    record a command through a server on loopback, verify it, and damage a copy
+  test    install what is missing, then run rustfmt, clippy and every test
+  ebpf    rebuild the checked-in eBPF object
+  bench   measure what recording adds to a syscall";
+
+fn main() -> ExitCode {
+    match dispatch() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch() -> Result<()> {
+    std::env::set_current_dir(shell::workspace())?;
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["demo"] => demo::run(),
+        ["test"] => test::run(),
+        ["ebpf"] => ebpf::update(),
+        ["bench", ref options @ ..] => test::bench(options),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!("{USAGE}"),
+    }
+}

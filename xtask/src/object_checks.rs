@@ -1,0 +1,60 @@
+//! Checks on the compiled probes that the language cannot express.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use object::elf::FileHeader64;
+use object::read::elf::FileHeader;
+use object::{Endianness, elf};
+
+const FRAME_POINTER: u8 = 10;
+const CALL: u8 = 0x85;
+const STORE_WORD: u8 = 0x7b;
+const CLASS_LOAD: u8 = 1;
+
+/// The functions that hold a key, in winseal-ebpf/src/seal.rs, and the frame that they wipe.
+const KEY_HOLDERS: [&str; 2] = ["tag_plain", "tag_any"];
+const WIPED_SLOTS: usize = 7;
+
+/// Each function that holds a key must call nothing, which could save its registers, and must end
+/// by overwriting every stack slot that it used.
+pub fn keys_leave_no_trace_on_the_stack(object: &[u8]) -> Result<()> {
+    for name in KEY_HOLDERS {
+        let mut writes = Vec::new();
+        let mut last_read = 0;
+        for (position, instruction) in function(object, name)?.chunks_exact(8).enumerate() {
+            let (opcode, target, source) = (instruction[0], instruction[1] & 0xf, instruction[1] >> 4);
+            let slot = i16::from_le_bytes([instruction[2], instruction[3]]) & !7;
+            ensure!(opcode != CALL, "{name} calls another function while it holds a key");
+            if source == FRAME_POINTER {
+                ensure!(opcode & 7 == CLASS_LOAD, "{name} takes the address of its stack");
+                last_read = position;
+            } else if target == FRAME_POINTER {
+                writes.push((position, opcode, slot));
+            }
+        }
+        let (spills, wipes) = writes.split_at(writes.len().saturating_sub(WIPED_SLOTS));
+        let wiped: BTreeSet<i16> =
+            wipes.iter().filter(|wipe| wipe.0 > last_read && wipe.1 == STORE_WORD).map(|wipe| wipe.2).collect();
+        ensure!(wiped.len() == WIPED_SLOTS, "{name} does not end by wiping its stack");
+        ensure!(spills.iter().all(|spill| wiped.contains(&spill.2)), "{name} uses more stack than it wipes");
+    }
+    Ok(())
+}
+
+fn function<'a>(object: &'a [u8], name: &str) -> Result<&'a [u8]> {
+    let header = FileHeader64::<Endianness>::parse(object)?;
+    let endian = header.endian()?;
+    let sections = header.sections(endian, object)?;
+    let symbols = sections.symbols(endian, object, elf::SHT_SYMTAB)?;
+    let (index, symbol) = symbols
+        .enumerate()
+        .find(|(_, symbol)| {
+            symbols.symbol_name(endian, symbol).is_ok_and(|found| String::from_utf8_lossy(found).contains(name))
+        })
+        .with_context(|| format!("the object has no function {name}"))?;
+    let section = symbols.symbol_section(endian, symbol, index)?.context("the function is in no section")?;
+    let code = object::read::elf::SectionHeader::data(sections.section(section)?, endian, object)?;
+    let start = symbol.st_value.get(endian) as usize;
+    Ok(&code[start..start + symbol.st_size.get(endian) as usize])
+}

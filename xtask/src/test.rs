@@ -1,0 +1,6 @@
+pub fn run() -> anyhow::Result<()> {
+    Ok(())
+}
+pub fn bench(_: &[&str]) -> anyhow::Result<()> {
+    Ok(())
+}
