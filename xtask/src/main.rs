@@ -1,8 +1,10 @@
 //! `cargo xtask`: everything that is more than one cargo command.
 
+mod bench;
 mod demo;
 mod ebpf;
 mod object_checks;
+mod rig;
 mod shell;
 mod test;
 mod tidy;
@@ -37,7 +39,8 @@ fn dispatch() -> Result<()> {
         ["demo"] => demo::run(),
         ["test"] => test::run(),
         ["ebpf"] => ebpf::update(),
-        ["bench", ref options @ ..] => test::bench(options),
+        ["bench"] => bench::run(),
+        ["bench-workload", ref words @ ..] => bench::workload(words),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())

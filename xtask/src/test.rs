@@ -1,6 +1,34 @@
-pub fn run() -> anyhow::Result<()> {
-    Ok(())
+//! `cargo xtask test`: everything that must hold before a change lands.
+
+use anyhow::Result;
+
+use crate::shell::{CommandExt, command, require_root};
+use crate::tools::{BpfToolchain, debian_packages};
+use crate::{demo, ebpf, tidy};
+
+/// The programs that the tests run, or compare winseal with.
+const PACKAGES: &[&str] = &["age", "mount", "openssh-client", "util-linux"];
+
+pub fn run() -> Result<()> {
+    require_root("testing")?;
+    debian_packages(PACKAGES)?;
+    let toolchain = BpfToolchain::install()?;
+
+    step("rustfmt and tidy");
+    command("cargo fmt --all --check").run()?;
+    tidy::check()?;
+    step("clippy");
+    command("cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    ebpf::clippy(&toolchain)?;
+    step("the eBPF object matches its sources");
+    ebpf::check(&toolchain)?;
+    step("tests");
+    command("cargo build --locked --release --workspace --exclude xtask").run()?;
+    command("cargo test --locked --release --workspace --exclude xtask --lib --test suite").run()?;
+    step("the demo");
+    demo::show()
 }
-pub fn bench(_: &[&str]) -> anyhow::Result<()> {
-    Ok(())
+
+fn step(name: &str) {
+    eprintln!("\n== {name}");
 }

@@ -117,7 +117,7 @@ fn scalar(value: Value) -> Option<String> {
 /// Parses a value on its own, so that an error can name its source.
 fn check(option: &Arg, value: &str) -> Result<()> {
     let parser = match option.get_action() {
-        ArgAction::SetTrue => clap::value_parser!(bool).into(),
+        ArgAction::SetTrue => clap::value_parser!(bool),
         _ => option.get_value_parser().clone(),
     };
     let alone =

@@ -27,15 +27,16 @@ pub const NOTE: &str = "winseal_note";
 pub const SWEEP: &str = "winseal_sweep";
 
 /// What the probes record, and when they flush.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Selection {
     pub scope: Scope,
     pub cache_age: Duration,
     pub community_flush: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub enum Scope {
+    #[default]
     Host,
     /// The subtrees of the cgroups with these ids.
     Cgroups(Vec<u64>),

@@ -226,7 +226,9 @@ mod tests {
 
     use super::*;
 
-    fn random_block(random: &mut fastrand::Rng) -> (Vec<(Header, Vec<u8>, u64)>, Vec<u8>) {
+    type Owned = (Header, Vec<u8>, u64);
+
+    fn random_block(random: &mut fastrand::Rng) -> (Vec<Owned>, Vec<u8>) {
         let mut packer = Packer::default();
         let mut records = Vec::new();
         for _ in 0..random.usize(1..60) {

@@ -95,13 +95,15 @@ impl Login {
     }
 }
 
+type Outcome = Result<(Channel<Msg>, PublicKey), Error>;
+
 /// russh refuses forwarding and every other kind of channel unless a handler accepts them.
 struct Gate {
     authorized: Arc<AuthorizedKeys>,
     key: Option<PublicKey>,
     refused: Option<String>,
     channel: Option<Channel<Msg>>,
-    outcome: Option<oneshot::Sender<Result<(Channel<Msg>, PublicKey), Error>>>,
+    outcome: Option<oneshot::Sender<Outcome>>,
 }
 
 impl Gate {

@@ -1,0 +1,136 @@
+//! An agent that records a cgroup of the test's own.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use aya::maps::{Array, Map, MapData};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::workload::{self, Forked};
+use crate::{Events, Scratch, wait_until};
+
+pub struct Cgroup {
+    pub path: PathBuf,
+}
+
+impl Default for Cgroup {
+    fn default() -> Self {
+        let mount = winseal::kernel::cgroup::mount_point().expect("the tests need a cgroup v2 mount");
+        let path = mount.join(format!("winseal-test-{:016x}", fastrand::u64(..)));
+        std::fs::create_dir(&path).expect("the tests need root, to make a cgroup");
+        Self { path }
+    }
+}
+
+impl Cgroup {
+    pub fn child(&self, name: &str) -> Self {
+        let path = self.path.join(name);
+        std::fs::create_dir(&path).unwrap();
+        Self { path }
+    }
+
+    /// Moves the calling process in.
+    pub fn join(&self) {
+        std::fs::write(self.path.join("cgroup.procs"), "0").unwrap();
+    }
+
+    /// Runs `work` in a new process within the cgroup, in the scratch folder.
+    pub fn start(&self, scratch: &Scratch, work: impl FnOnce()) -> Forked {
+        workload::fork(|| {
+            std::env::set_current_dir(scratch.root()).unwrap();
+            self.join();
+            work();
+        })
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        std::fs::write(self.path.join("cgroup.kill"), "1").ok();
+        wait_until("the cgroup is empty", || std::fs::remove_dir(&self.path).is_ok() || !self.path.exists());
+    }
+}
+
+pub struct Agent<'a> {
+    scratch: &'a Scratch,
+    process: Child,
+    pub cgroup: Cgroup,
+}
+
+impl<'a> Agent<'a> {
+    pub fn start(scratch: &'a Scratch, options: &[&str]) -> Self {
+        Self::start_on(scratch, Cgroup::default(), options)
+    }
+
+    pub fn start_on(scratch: &'a Scratch, cgroup: Cgroup, options: &[&str]) -> Self {
+        let mut command = scratch.agent_command(options);
+        command.arg("--cgroup").arg(&cgroup.path);
+        Self::spawn(scratch, cgroup, command)
+    }
+
+    /// Returns once `command`, which starts an agent, is recording.
+    pub fn spawn(scratch: &'a Scratch, cgroup: Cgroup, mut command: Command) -> Self {
+        let process = command.stderr(File::create(scratch.path("agent.err")).unwrap()).spawn().unwrap();
+        let mut agent = Self { scratch, process, cgroup };
+        agent.wait_for_message("recording as");
+        agent
+    }
+
+    pub fn wait_for_message(&mut self, words: &str) {
+        wait_until(&format!("the agent says {words:?}"), || {
+            let has_ended = self.process.try_wait().unwrap().is_some();
+            let messages = self.scratch.read("agent.err");
+            assert!(!has_ended || messages.contains(words), "the agent ended: {messages}");
+            messages.contains(words)
+        });
+    }
+
+    /// Runs `work` in a recorded process, and returns its pid.
+    pub fn run(&self, work: impl FnOnce()) -> u32 {
+        self.cgroup.start(self.scratch, work).join()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn stop(mut self) {
+        self.signal(Signal::TERM);
+        let status = self.process.wait().unwrap();
+        assert!(status.success(), "{status}: {}", self.scratch.read("agent.err"));
+    }
+
+    /// Stops the agent, and returns the events of its log, which must be intact.
+    pub fn finish(self) -> Events {
+        let scratch = self.scratch;
+        self.stop();
+        scratch.log("log").events()
+    }
+
+    /// One of this agent's own maps, opened as root can from outside.
+    pub fn map(&self, name: &str) -> MapData {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap();
+        let mut maps = descriptors.filter_map(|entry| {
+            let info = std::fs::read_to_string(entry.ok()?.path()).ok()?;
+            MapData::from_id(info.lines().find_map(|line| line.strip_prefix("map_id:"))?.trim().parse().ok()?).ok()
+        });
+        maps.find(|map| map.info().unwrap().name_as_str() == Some(name)).unwrap()
+    }
+
+    pub fn array<V: aya::Pod>(&self, name: &str) -> Array<MapData, V> {
+        Array::try_from(Map::Array(self.map(name))).unwrap()
+    }
+}
+
+/// Dropping an agent kills it.
+impl Drop for Agent<'_> {
+    fn drop(&mut self) {
+        self.process.kill().ok();
+        self.process.wait().ok();
+    }
+}

@@ -1,0 +1,4 @@
+//! What events say.
+
+mod processes;
+mod scope;

@@ -1,0 +1,8 @@
+//! Every test drives the release binary, or loads the real probes.
+
+mod capture;
+mod command_line;
+mod loss;
+mod seal;
+mod ship;
+mod verify;
