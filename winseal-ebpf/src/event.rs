@@ -79,8 +79,11 @@ impl Event {
     pub fn start_in(cache: Cache, kind: u16, flags: u8, pid: u32, tid: u32) -> Self {
         let start = cache.used().get() as usize;
         let header = cache.data(start + FRAME_HEADER_AT).cast::<Header>();
-        // SAFETY: `data` stays within the cache.
-        unsafe { header.write(Header { kind, lane: 0, flags, seq: 0, time: 0, pid, tid }) };
+        // SAFETY: `data` stays within the cache. Sealing adds the number and the time.
+        unsafe {
+            ((*header).kind, (*header).lane, (*header).flags) = (kind, 0, flags);
+            ((*header).pid, (*header).tid) = (pid, tid);
+        }
         let event = Self { cache };
         event.cursor().set((start + FRAME_BODY_AT) as u64);
         event
