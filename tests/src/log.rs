@@ -72,7 +72,7 @@ impl<'a> Log<'a> {
             paths: vec![self.scratch.path(&self.folder)],
             identities,
             pinned_chains: [].into(),
-            live_since: None,
+            max_heartbeat_age: None,
         };
         inspect::verify(&request, Some(&mut Visitor(visit))).unwrap();
     }

@@ -1,6 +1,8 @@
 //! From the agent to the built-in server.
 
 use std::fs::File;
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
 use serde_json::json;
@@ -77,6 +79,52 @@ fn a_rewritten_segment_never_replaces_the_servers() {
     let stored = scratch.log("store").contents();
     assert!(stored[&name] == original && stored[&name.replace(".wseg", ".1.wseg")] == rewritten);
     scratch.log("store").verify(&[]).is("tampered", &["damaged"]);
+}
+
+#[test]
+fn a_segment_that_the_server_lost_in_a_power_cut_is_sent_again_and_is_not_tampering() {
+    let scratch = Scratch::default();
+    let server = Server::start(&scratch);
+    let options = [&server.agent_options()[..], &["--drain-timeout", "3m"]].concat();
+    scratch.record(&options, "true").success();
+    let path = &scratch.log("store").segments()[0];
+    let mut bytes = std::fs::read(path).unwrap();
+    bytes[4096..4608].fill(0);
+    std::fs::write(path, bytes).unwrap();
+    std::fs::remove_file(scratch.path("log/shipped")).unwrap();
+    scratch.record(&options, "true").success();
+
+    let report = scratch.log("store").verify(&[]).is("incomplete", &["damaged"]);
+    assert_eq!(report["records"], scratch.log("log").verify(&[])["records"]);
+}
+
+#[test]
+fn a_link_that_stalls_during_a_backlog_is_given_up_and_dialled_again() {
+    let scratch = Scratch::default();
+    scratch.record(&[], "dd if=/dev/zero of=/dev/null bs=1 count=200000").success();
+    let server = Server::start(&scratch);
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, server_port) = (proxy.local_addr().unwrap().port(), server.port);
+    scratch
+        .write("known_hosts", scratch.read("known_hosts").replace(&format!(":{server_port} "), &format!(":{port} ")));
+    std::thread::spawn(move || {
+        let mut held = Vec::new();
+        for (agent, most) in proxy.incoming().zip([1 << 20, u64::MAX]) {
+            let ends = [agent.unwrap(), TcpStream::connect(("127.0.0.1", server_port)).unwrap()];
+            for (from, most) in [(0, most), (1, u64::MAX)] {
+                let (source, mut target) = (ends[from].try_clone().unwrap(), ends[1 - from].try_clone().unwrap());
+                std::thread::spawn(move || std::io::copy(&mut source.take(most), &mut target));
+            }
+            held.push(ends);
+        }
+    });
+
+    let remote = format!("ssh://logs@127.0.0.1:{port}");
+    let options = [&["--remote", &remote, "--drain-timeout", "3m"], &server.agent_options()[2..]].concat();
+    let mut agent = Agent::start(&scratch, &options);
+    agent.wait_for_message("has been silent");
+    agent.stop();
+    assert!(scratch.log("log").contents() == scratch.log("store").contents());
 }
 
 #[test]

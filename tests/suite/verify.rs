@@ -4,6 +4,10 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use serde_json::json;
+use winseal::proto::opening::{Head, Opening};
+use winseal::proto::ratchet::RunKey;
+use winseal::proto::segment::SegmentHeader;
+use winseal::store::age_keys::{parse_recipient, wrap};
 use winseal_tests::workload::write_bytes;
 use winseal_tests::{Agent, Scratch, Server};
 
@@ -98,13 +102,31 @@ fn no_run_can_be_removed_or_emptied_unnoticed() {
         std::fs::remove_file(path).unwrap();
         log.verify(&[]).is(verdict, &[kind]);
 
-        let header_bytes = winseal::proto::segment::SegmentHeader::parse(&original).unwrap().1;
+        let header_bytes = SegmentHeader::parse(&original).unwrap().1;
         std::fs::write(path, &original[..header_bytes]).unwrap();
         log.verify(&["--live"]).is("incomplete", &["unclosed"]);
         std::fs::write(path, original).unwrap();
     }
     std::fs::remove_file(scratch.path("log/head")).unwrap();
     log.verify(&[]).is("incomplete", &["bad_head"]);
+    scratch.shell("cd log; rm -f link.key node.key 00000003-*; touch node.pub").success();
+    log.verify(&[]).is("incomplete", &["bad_head"]);
+}
+
+#[test]
+fn an_invented_aborted_start_cannot_vouch_for_a_shortened_chain() {
+    let scratch = three_runs();
+    let log = scratch.log("log");
+    let second = SegmentHeader::parse(&std::fs::read(&log.segments()[1]).unwrap()).unwrap().0;
+    std::fs::remove_file(&log.segments()[2]).unwrap();
+
+    let secret = [7; 32];
+    let wrapped_secret = wrap(&secret, &[parse_recipient(&scratch.auditor).unwrap()]);
+    let opening = Opening { run: 999, wrapped_secret, ..second.opening };
+    let link_key = RunKey::new(&secret, &opening.digest()).link_key();
+    scratch.write("log/head", Head::new(opening.chain, opening.digest(), &link_key).encode());
+    scratch.write("log/invented.wseg", SegmentHeader { opening, ..second }.encode());
+    log.verify(&[]).is("tampered", &["bad_link"]);
 }
 
 #[test]
@@ -115,7 +137,7 @@ fn a_start_that_died_before_taking_the_link_key_is_no_finding() {
         .shell("cp -r log twin && $WINSEAL run --dir twin --name web-1 --auditor $(age-keygen -y auditor.key) -- true")
         .success();
     let (name, bytes) = scratch.log("twin").contents().pop_last().unwrap();
-    scratch.write(&format!("log/{name}"), &bytes[..winseal::proto::segment::SegmentHeader::parse(&bytes).unwrap().1]);
+    scratch.write(&format!("log/{name}"), &bytes[..SegmentHeader::parse(&bytes).unwrap().1]);
     scratch.log("log").verify(&[]).is("intact", &[]);
     scratch.record(&[], "true").success();
     scratch.log("log").verify(&[]).is("intact", &[]);

@@ -85,7 +85,7 @@ fn rust_sources(sysroot: &Path, toolchain: Option<&str>) -> Result<PathBuf> {
         eprintln!("installing rust-src {RUST_VERSION}");
         let mut rustup = command("rustup component add rust-src");
         rustup.args(toolchain.iter().flat_map(|name| ["--toolchain", name]));
-        if !rustup.works() {
+        if !rustup.works() || find().is_none() {
             eprintln!("rustup could not fetch it; trying conda-forge");
             command("micromamba create --quiet --yes --no-deps --channel conda-forge --prefix")
                 .arg(&conda)

@@ -66,7 +66,7 @@ impl Pacer {
     /// Asks the probes to wake the agent at the next event, unless it still has caches to sweep.
     pub fn try_sleep(&self, shared: &Shared) -> bool {
         shared.set_asleep(true);
-        let may_sleep = !self.flushing.has_daemon() || shared.caches_are_idle();
+        let may_sleep = shared.caches_are_idle(self.flushing.has_daemon());
         if !may_sleep {
             shared.set_asleep(false);
         }

@@ -23,7 +23,7 @@ pub fn check_inheritance(folder: &AgentFolder) -> Result<ChainBreak> {
     with_secrets(|| {
         Ok(ChainBreak(match folder.inheritance(&Machine::this())? {
             Inheritance::Link(_) | Inheritance::Nothing => None,
-            Inheritance::Damaged => Some("its link key is damaged"),
+            Inheritance::Damaged => Some("its link key is missing or damaged"),
             Inheritance::FromAnotherMachine => {
                 // A clone must not write into the original's folder on the server.
                 folder.replace_node_key(random())?;

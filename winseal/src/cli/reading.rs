@@ -8,7 +8,6 @@ use anyhow::{Result, bail, ensure};
 
 use crate::cli::units;
 use crate::inspect::Request;
-use crate::kernel::clock::wall_time;
 use crate::proto::Digest;
 use crate::store::age_keys::Identities;
 use crate::store::{self, text_file};
@@ -41,7 +40,7 @@ impl Args {
             paths: self.dirs.clone(),
             identities: Identities::read(&self.key)?,
             pinned_chains,
-            live_since: is_live.then(|| wall_time().saturating_sub(self.max_heartbeat_age.as_nanos() as i64)),
+            max_heartbeat_age: is_live.then_some(self.max_heartbeat_age),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The one-time keys of a run, recovered from its announcements as records call for them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::proto::Digest;
@@ -15,6 +16,9 @@ const EXPANDED_KEYS_KEPT: usize = 1 << 20;
 /// A restored snapshot announces an epoch again, with another seed.
 const MAX_SEEDS_PER_EPOCH: usize = 8;
 
+/// Junk that hops between epochs must not cost an expansion for each record.
+const MAX_EXPANSIONS_PER_EPOCH: u32 = 16;
+
 type EpochId = (u8, u64);
 
 /// For each seed that was announced for an epoch, its keys.
@@ -25,7 +29,8 @@ pub struct RunKeys<'a> {
     run_key: &'a RunKey,
     opening: Digest,
     epoch_bits: u8,
-    announced: BTreeMap<EpochId, Vec<Announcement>>,
+    /// With how often each epoch was expanded.
+    announced: BTreeMap<EpochId, (Vec<Announcement>, AtomicU32)>,
     expanded: Mutex<VecDeque<(EpochId, Expanded)>>,
 }
 
@@ -45,13 +50,13 @@ impl<'a> RunKeys<'a> {
     /// Returns false if the run does not vouch for the announcement.
     pub fn accept(&mut self, announcement: Announcement) -> bool {
         let id = (announcement.lane, announcement.epoch);
-        if self.announced.get(&id).is_some_and(|known| known.contains(&announcement)) {
+        if self.announced.get(&id).is_some_and(|(known, _)| known.contains(&announcement)) {
             return true;
         }
         if announcement.proof != announcement.proof_under(&self.run_key.announcement_key(id.0, id.1), &self.opening) {
             return false;
         }
-        let known = self.announced.entry(id).or_default();
+        let (known, _) = self.announced.entry(id).or_default();
         if known.len() < MAX_SEEDS_PER_EPOCH {
             known.push(announcement);
             self.expanded.get_mut().expect("no holder panics").retain(|(expanded, _)| *expanded != id);
@@ -82,10 +87,13 @@ impl<'a> RunKeys<'a> {
     }
 
     fn expand(&self, id: EpochId) -> Option<Expanded> {
-        let announcements = self.announced.get(&id)?;
+        let (announcements, expansions) = self.announced.get(&id)?;
         let expanded = {
             let mut recent = self.expanded.lock().expect("no holder panics");
             let known = recent.iter().rposition(|(known, _)| *known == id).and_then(|position| recent.remove(position));
+            if known.is_none() && expansions.fetch_add(1, Ordering::Relaxed) >= MAX_EXPANSIONS_PER_EPOCH {
+                return None;
+            }
             if recent.len() > EXPANDED_KEYS_KEPT >> self.epoch_bits {
                 recent.pop_front();
             }

@@ -1,9 +1,10 @@
 //! Puts verified events back in the order of their numbers.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io;
 
-use winseal_common::record::{Header, OUTCOME_BYTES, part_count};
+use winseal_common::record::{Header, part_count};
 
 use crate::proto::Digest;
 
@@ -28,53 +29,34 @@ pub struct RunIdentity {
 #[derive(Default)]
 pub struct Reorder {
     next: u64,
-    /// By distance from `next`.
-    waiting: VecDeque<Option<(Header, Body)>>,
-}
-
-enum Body {
-    Plain([u8; OUTCOME_BYTES]),
-    Other(Box<[u8]>),
+    waiting: BTreeMap<u64, (Header, Box<[u8]>)>,
 }
 
 impl Reorder {
     /// `settled_below` must trail the highest number by a bounded distance, which bounds memory.
     pub fn push(&mut self, header: &Header, body: &[u8], settled_below: u64, sink: &mut dyn Sink) -> io::Result<()> {
-        self.release(settled_below, sink)?;
-        let distance = header.seq.checked_sub(self.next).map(|distance| distance as usize);
-        match distance.filter(|distance| self.waiting.get(*distance).is_none_or(Option::is_none)) {
+        match self.waiting.entry(header.seq) {
+            Entry::Vacant(place) if header.seq > self.next => drop(place.insert((*header, body.into()))),
             // Only a finding explains a number that is late or taken, but the event is still evidence.
-            None => sink.event(header, body)?,
-            Some(0) => {
-                sink.event(header, body)?;
-                self.skip(part_count(body.len()) as u64);
-            }
-            Some(distance) => {
-                self.waiting.resize_with(self.waiting.len().max(distance + 1), || None);
-                self.waiting[distance] =
-                    Some((*header, body.try_into().map_or_else(|_| Body::Other(body.into()), Body::Plain)));
-            }
+            _ => self.emit(header, body, sink)?,
         }
-        self.release(0, sink)
+        self.release(settled_below, sink)
     }
 
     /// Hands on what is next in line, passing over numbers below `settled_below` that never came.
     pub fn release(&mut self, settled_below: u64, sink: &mut dyn Sink) -> io::Result<()> {
-        while let Some(front) = self.waiting.front_mut() {
-            let numbers = match front.take() {
-                Some((header, Body::Plain(body))) => sink.event(&header, &body).map(|()| 1)?,
-                Some((header, Body::Other(body))) => sink.event(&header, &body).map(|()| part_count(body.len()))?,
-                None if self.next < settled_below => 1,
-                None => return Ok(()),
-            };
-            self.skip(numbers as u64);
-        }
         self.next = self.next.max(settled_below);
+        while let Some(first) = self.waiting.first_entry().filter(|first| *first.key() <= self.next) {
+            let (header, body) = first.remove();
+            self.emit(&header, &body, sink)?;
+        }
         Ok(())
     }
 
-    fn skip(&mut self, numbers: u64) {
-        self.next = self.next.saturating_add(numbers);
-        self.waiting.drain(..self.waiting.len().min(numbers as usize));
+    fn emit(&mut self, header: &Header, body: &[u8], sink: &mut dyn Sink) -> io::Result<()> {
+        if header.seq <= self.next {
+            self.next = self.next.max(header.seq + part_count(body.len()) as u64);
+        }
+        sink.event(header, body)
     }
 }

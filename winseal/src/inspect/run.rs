@@ -1,5 +1,7 @@
 //! Checks one run: its blocks, its announcements, and the tag and place of every record.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use rayon::prelude::*;
 use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
@@ -8,6 +10,7 @@ use crate::inspect::catalog::{RunFiles, shown};
 use crate::inspect::keys::{Check, RunKeys};
 use crate::inspect::order::{Reorder, RunIdentity, Sink};
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
+use crate::kernel::clock::wall_time;
 use crate::proto::bytes::{Malformed, Reader};
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::ledger::{Circumstances, Ledger, RunSummary};
@@ -43,8 +46,10 @@ pub struct RunOutcome {
 #[derive(Clone, Copy)]
 pub struct Position {
     pub follows_records: bool,
-    /// See [`Circumstances::live_since`].
-    pub live_since: Option<i64>,
+    /// When the files were listed. The log may have grown since.
+    pub listed_at: i64,
+    /// With `--live`, for the newest run: how far from now its last heartbeat may be.
+    pub max_heartbeat_age: Option<Duration>,
 }
 
 pub fn check_run(
@@ -88,9 +93,12 @@ pub fn check_run(
         checker.take_segment(segment, keys.as_mut())?;
     }
 
+    let recent = position
+        .max_heartbeat_age
+        .map(|age| age.as_nanos() as i64)
+        .map(|age| (position.listed_at.saturating_sub(age), wall_time().saturating_add(age)));
     let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > 0);
-    let (summary, mut findings) =
-        checker.finish(Circumstances { start_is_absent, live_since: position.live_since }, &unended)?;
+    let (summary, mut findings) = checker.finish(Circumstances { start_is_absent, recent }, &unended)?;
     if run_key.is_none() {
         findings.push(Finding::new(
             Verdict::Incomplete,
@@ -236,7 +244,9 @@ impl Checker<'_, '_> {
         match check {
             Check::Good if is_in_range => {
                 if header.kind == kind::NOTE && header.flags & flags::CONTINUED == 0 {
-                    Note::clock_offset_in(body).into_iter().for_each(|offset| self.ledger.set_clock(offset));
+                    Note::clock_offset_in(body)
+                        .into_iter()
+                        .for_each(|offset| self.ledger.set_clock(header.seq, offset));
                 }
                 return self.ledger.record(header);
             }
@@ -284,7 +294,7 @@ impl Checker<'_, '_> {
         for (damage, time) in self.damage {
             let verdict = match damage.cause {
                 Cause::TornTail if is_live => continue,
-                Cause::TornTail => Verdict::Incomplete,
+                Cause::TornTail | Cause::Replaced => Verdict::Incomplete,
                 Cause::PowerCut => Verdict::tampered_if(is_closed),
                 Cause::Deliberate => Verdict::Tampered,
             };

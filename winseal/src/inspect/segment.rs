@@ -47,6 +47,8 @@ pub struct Damage {
 pub enum Cause {
     /// A write that is in progress or was interrupted.
     TornTail,
+    /// A power cut on the server, after which the agent sent the segment again.
+    Replaced,
     /// A power cut, unless the run was closed.
     PowerCut,
     /// Nothing innocent: it was on disk before an end mark was written, or sound blocks were moved.
@@ -55,6 +57,7 @@ pub enum Cause {
 
 struct Loaded<'a> {
     path: &'a Path,
+    on_server: bool,
     bytes: Vec<u8>,
 }
 
@@ -70,19 +73,28 @@ impl Segment {
             // A copy that is the start of another adds nothing.
             if !distinct.iter().any(|known| known.bytes.starts_with(&bytes)) {
                 distinct.retain(|known| !bytes.starts_with(&known.bytes));
-                distinct.push(Loaded { path: &copy.path, bytes });
+                distinct.push(Loaded { path: &copy.path, on_server: copy.on_server, bytes });
             }
         }
         segment.unshipped_bytes = longest[0].saturating_sub(longest[1]);
 
-        let mut distinct = distinct.into_iter();
-        let first = distinct.next().expect("a segment has a copy");
-        segment.blocks = segment.read_copy(&first, identities);
-        let first = first.path;
-        for copy in distinct {
-            let blocks = segment.read_copy(&copy, identities);
-            if segment.merge(blocks) {
-                segment.divergence = Some(format!("{} and {} go on differently", shown(first), shown(copy.path)));
+        // A copy that was sent again has a longer name, and comes after the one that it replaces.
+        distinct.sort_by_key(|copy| (copy.path.parent(), copy.path.as_os_str().len(), copy.path));
+        let mut damage_in_folder = 0;
+        for (position, copy) in distinct.iter().enumerate() {
+            let known_damage = segment.damage.len();
+            if position == 0 || distinct[position - 1].path.parent() != copy.path.parent() {
+                damage_in_folder = known_damage;
+            }
+            let blocks = segment.read_copy(copy, identities);
+            if copy.on_server && segment.damage.len() == known_damage && !blocks.is_empty() {
+                segment.damage[damage_in_folder..].iter_mut().for_each(|damage| damage.cause = Cause::Replaced);
+            }
+            if position == 0 {
+                segment.blocks = blocks;
+            } else if segment.merge(blocks) {
+                segment.divergence =
+                    Some(format!("{} and {} go on differently", shown(distinct[0].path), shown(copy.path)));
             }
         }
         segment.damage.sort_by_key(|damage| damage.index);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 
@@ -9,6 +10,7 @@ use crate::inspect::catalog::{Catalog, RunFiles, shown};
 use crate::inspect::order::Sink;
 use crate::inspect::report::{Gap, HostReport, Place, Report};
 use crate::inspect::run::{Access, Position, RunOutcome, check_run};
+use crate::kernel::clock::wall_time;
 use crate::proto::Digest;
 use crate::proto::chain::{Chain, Link};
 use crate::proto::finding::{Finding, Kind, Verdict};
@@ -23,13 +25,14 @@ pub struct Request {
     pub identities: Identities,
     /// If not empty, exactly the chains that should be there.
     pub pinned_chains: BTreeSet<Digest>,
-    /// With `--live`: the time from which a heartbeat counts as recent.
-    pub live_since: Option<i64>,
+    /// With `--live`: how old a heartbeat may be to stand for a close.
+    pub max_heartbeat_age: Option<Duration>,
 }
 
 /// Hands each sound event to `sink`, if there is one. An error means that nothing could be checked.
 pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Result<Report> {
-    let catalog = Catalog::build(&request.paths, request.live_since.is_some())?;
+    let listed_at = wall_time();
+    let catalog = Catalog::build(&request.paths, request.max_heartbeat_age.is_some())?;
     let mut report = Report::default();
     catalog.strays.iter().for_each(|stray| report.add(Place::default(), stray.clone()));
 
@@ -40,10 +43,16 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
     for (id, runs) in chains {
         let mut outcomes: Vec<RunOutcome> = Vec::new();
         let mut follows_records = false;
-        for (position, run) in runs.iter().enumerate() {
-            let live_since = request.live_since.filter(|_| position + 1 == runs.len());
-            let outcome =
-                check_run(run, Position { follows_records, live_since }, &request.identities, sink.as_deref_mut())?;
+        for run in &runs {
+            // By number, which the newest run shares with any start that was aborted before it.
+            let is_newest = runs.last().is_some_and(|last| last.opening.run == run.opening.run);
+            let max_heartbeat_age = request.max_heartbeat_age.filter(|_| is_newest);
+            let outcome = check_run(
+                run,
+                Position { follows_records, listed_at, max_heartbeat_age },
+                &request.identities,
+                sink.as_deref_mut(),
+            )?;
             follows_records |= outcome.has_records;
             best_access = best_access.max(Some(outcome.access));
             outcomes.push(outcome);
@@ -136,7 +145,10 @@ impl ChainCheck<'_> {
             };
             let holds_the_end = started.last() == Some(&newest_here);
             match (folder.keeper, chain.head_problem(&folder.heads, newest_here)) {
-                (Keeper::Server, _) if holds_the_end => voucher = Some("the append-only server"),
+                // Anybody can make a folder look like a server's, but not for a run that had none.
+                (Keeper::Server, _) if holds_the_end && self.outcomes[newest_here].summary.has_server => {
+                    voucher = Some("the append-only server")
+                }
                 (Keeper::Agent, None) if holds_the_end => voucher = voucher.or(Some("the agent's head")),
                 (Keeper::Agent, Some(problem)) => {
                     let message = format!("{}: {problem}, so newer runs may have been deleted", shown(&folder.path));

@@ -118,11 +118,12 @@ impl Shared {
         control!(self, agent_asleep).store(asleep.into(), SeqCst);
     }
 
-    /// Whether no cache holds an event or is taking one.
-    pub fn caches_are_idle(&self) -> bool {
+    /// Whether no cache is taking an event, and if asked, whether none holds one.
+    pub fn caches_are_idle(&self, and_empty: bool) -> bool {
         // The lock first: whoever has released it has also set `oldest`.
-        self.cpu_caches()
-            .all(|index| cache!(self, index, lock).load(SeqCst) == 0 && cache!(self, index, oldest).load(SeqCst) == 0)
+        self.cpu_caches().all(|index| {
+            cache!(self, index, lock).load(SeqCst) == 0 && (!and_empty || cache!(self, index, oldest).load(SeqCst) == 0)
+        })
     }
 
     /// Totals since the run began.

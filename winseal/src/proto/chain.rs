@@ -45,6 +45,7 @@ impl<'a> Chain<'a> {
         let is_sibling =
             |other: &usize| went_on(&self.links[*other]) && self.is_vouched_for(&self.links[*other]) == Some(true);
         !went_on(link)
+            && self.is_vouched_for(link) == Some(true)
             && (self.successors[&predecessor].iter().any(is_sibling)
                 || heads.iter().any(|head| head.opening == predecessor && self.is_genuine(head) == Some(true)))
     }
@@ -101,6 +102,7 @@ impl<'a> Chain<'a> {
             Some(named) if named.digest != newest.digest && named.opening.run <= newest.opening.run => {
                 Some("its head names an older run")
             }
+            Some(named) if !named.has_records => Some("its head names a run that has no records"),
             Some(_) => None,
         };
         heads.iter().filter(|head| head.chain == chain).map(problem).min().unwrap_or(Some("its head is missing"))

@@ -18,6 +18,11 @@ pub struct Ledger {
     findings: Findings,
     losses: Vec<LossEpisode>,
     clock_offset: i64,
+    /// The time of the record last taken, to say about when something was found.
+    last_time: Option<i64>,
+    /// By number and not by place, since an intruder can store a later record first.
+    times: Option<Extremes>,
+    clock_offsets: Option<Extremes>,
     summary: RunSummary,
     forked: bool,
 }
@@ -32,6 +37,21 @@ struct Lane {
     /// The number and time of the highest heartbeat.
     heartbeat: Option<(u64, i64)>,
     close: Option<u64>,
+}
+
+/// The values that came with the lowest and the highest number.
+#[derive(Clone, Copy)]
+struct Extremes {
+    lowest: (u64, i64),
+    highest: (u64, i64),
+}
+
+impl Extremes {
+    #[inline]
+    fn include(known: &mut Option<Self>, seq: u64, value: i64) {
+        let known = known.get_or_insert(Self { lowest: (seq, value), highest: (seq, value) });
+        (known.lowest, known.highest) = (known.lowest.min((seq, value)), known.highest.max((seq, value)));
+    }
 }
 
 struct LossEpisode {
@@ -52,6 +72,8 @@ pub struct RunSummary {
     /// The times of its first and last records, in nanoseconds since 1970.
     pub span: Option<(i64, i64)>,
     pub end: RunEnd,
+    /// Whether the agent sealed that it was shipping to a server.
+    pub has_server: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -68,8 +90,8 @@ pub enum RunEnd {
 pub struct Circumstances {
     /// Its first segments are absent, and so is every earlier record of the chain.
     pub start_is_absent: bool,
-    /// With `--live`, for the newest run: a heartbeat from this time on may stand for a close.
-    pub live_since: Option<i64>,
+    /// With `--live`, for the newest run: a heartbeat between these times may stand for a close.
+    pub recent: Option<(i64, i64)>,
 }
 
 impl Ledger {
@@ -79,6 +101,9 @@ impl Ledger {
             findings: Findings::default(),
             losses: Vec::new(),
             clock_offset: 0,
+            last_time: None,
+            times: None,
+            clock_offsets: None,
             summary: RunSummary::default(),
             forked: false,
         }
@@ -98,8 +123,8 @@ impl Ledger {
         lane.end = lane.end.max(seq + 1);
         let is_misplaced = seq < lane.durable || lane.end - seq > MAX_DISORDER;
         self.summary.records += 1;
-        let (_, last) = self.summary.span.get_or_insert((time, time));
-        *last = time;
+        self.last_time = Some(time);
+        Extremes::include(&mut self.times, seq, header.time as i64);
         if is_misplaced && !self.forked {
             self.reject(Verdict::Tampered, Kind::Misplaced, header, "stored later than the agent can have written it");
         }
@@ -107,7 +132,8 @@ impl Ledger {
     }
 
     /// Call this before [`Self::record`] for the note that carries the offset.
-    pub fn set_clock(&mut self, offset: i64) {
+    pub fn set_clock(&mut self, seq: u64, offset: i64) {
+        Extremes::include(&mut self.clock_offsets, seq, offset);
         self.clock_offset = offset;
     }
 
@@ -122,6 +148,10 @@ impl Ledger {
             Note::Close(close) => {
                 lane.close = Some(lane.close.map_or(seq, |earlier| earlier.min(seq)));
                 self.summary.end = RunEnd::Closed(close.clone());
+            }
+            // The first, since an intruder can seal a later one.
+            Note::Run(info) if self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) => {
+                self.summary.has_server = info.has_server();
             }
             Note::Loss(loss) => self.loss(header, loss),
             _ => {}
@@ -174,7 +204,7 @@ impl Ledger {
     }
 
     pub fn last_time(&self) -> Option<i64> {
-        self.summary.span.map(|(_, last)| last)
+        self.last_time
     }
 
     /// Whether a close rules out a crash.
@@ -196,11 +226,15 @@ impl Ledger {
         let vouches =
             |lane: &Lane| lane.heartbeat.filter(|(seq, _)| lane.presence.next_absent(0) > *seq).map(|(_, time)| time);
         let time = self.lanes.iter().map(vouches).min()??;
-        (!self.is_closed() && time >= circumstances.live_since?).then_some(time)
+        let (earliest, latest) = circumstances.recent?;
+        (!self.is_closed() && (earliest..=latest).contains(&time)).then_some(time)
     }
 
     pub fn finish(mut self, circumstances: Circumstances) -> (RunSummary, Vec<Finding>) {
         let live_until = self.live_until(circumstances);
+        self.summary.span = self.times.zip(self.clock_offsets).map(|(times, offsets)| {
+            (times.lowest.1.wrapping_add(offsets.lowest.1), times.highest.1.wrapping_add(offsets.highest.1))
+        });
         for (index, lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
             self.finish_lane(index as u8, lane, circumstances, live_until.is_some());
         }
@@ -215,7 +249,8 @@ impl Ledger {
     }
 
     fn finish_lane(&mut self, index: u8, lane: Lane, circumstances: Circumstances, is_live: bool) {
-        let must_exist_below = if self.forked { 0 } else { lane.close.unwrap_or(0).max(lane.durable) };
+        // A fork excuses no hole: each branch is whole below its own heartbeats.
+        let must_exist_below = lane.close.unwrap_or(0).max(lane.durable);
         lane.presence.for_each_hole(|hole| {
             let first = *hole.numbers.start();
             let finding = if first == 0 && circumstances.start_is_absent {
@@ -261,7 +296,7 @@ impl Ledger {
 fn unclosed_message(records: u64, circumstances: Circumstances) -> &'static str {
     if records == 0 {
         "the run has an opening but no record that verifies"
-    } else if circumstances.live_since.is_some() {
+    } else if circumstances.recent.is_some() {
         "the run ends here with neither a close nor a recent heartbeat: the agent died, or the log was cut"
     } else {
         "the run ends here without a close: the agent died or is still running (see --live), or the log was cut"

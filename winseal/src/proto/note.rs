@@ -52,6 +52,12 @@ pub struct Loss {
     pub skipped: u64,
 }
 
+impl RunInfo {
+    pub fn has_server(&self) -> bool {
+        self.policy.get("remote").is_some_and(|remote| !remote.is_null())
+    }
+}
+
 impl Loss {
     pub fn total(&self) -> u64 {
         self.lost.values().fold(0, |total, count| total.saturating_add(*count))

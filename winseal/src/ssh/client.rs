@@ -37,7 +37,7 @@ pub enum Error {
     RevokedHostKey(String),
     #[error("the server does not accept this SSH key; add this line to its authorized_keys: {0}")]
     KeyRefused(String),
-    #[error("the server refused to run `{REMOTE_COMMAND}`; see the forced command in its authorized_keys")]
+    #[error("the server refused to run `{REMOTE_COMMAND}`; check that --remote names a winseal server")]
     CommandRefused,
     #[error(transparent)]
     KnownHosts(#[from] store::Error),

@@ -59,6 +59,7 @@ impl AgentFolder {
 
     pub fn inheritance(&self, machine: &Machine) -> Result<Inheritance, Error> {
         Ok(match self.read(LINK_KEY_FILE)? {
+            None if self.read(HEAD_FILE)?.is_some() => Inheritance::Damaged,
             None => Inheritance::Nothing,
             Some(sector) => parse_link(&sector, machine).unwrap_or(Inheritance::Damaged),
         })

@@ -1,11 +1,12 @@
 //! The server's store. All that it lets an agent do is append to files in the agent's own folder.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use crate::proto::segment::MAX_SEGMENT_BYTES;
 use crate::proto::text::is_host_name;
@@ -15,6 +16,10 @@ use crate::store::{Doing, Error, create_folder, create_private, private_file, sy
 
 /// Holds the node's public key, and marks a folder as a server's.
 pub const NODE_FILE: &str = "node.pub";
+
+/// Files whose fsync failed. The kernel may have dropped their data and yet report a later fsync as
+/// good, so they are never vouched for again, and the agent sends another copy.
+static UNSOUND: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 #[derive(Clone)]
 pub struct Vault(PathBuf);
@@ -82,6 +87,9 @@ impl Stored {
             file => file.doing("open", &self.path)?,
         };
         let len = file.metadata().doing("examine", &self.path)?.len();
+        if UNSOUND.lock().expect("no holder panics").contains(&self.path) {
+            return Ok((len, Digest::default()));
+        }
         Ok((len, digest_of_start(file, len).doing("read", &self.path)?))
     }
 
@@ -108,7 +116,8 @@ impl Stored {
             return Ok(0);
         };
         let len = file.metadata().doing("examine", &self.path)?.len();
-        file.sync_data().doing("sync", &self.path)?;
+        let give_up = |_: &io::Error| UNSOUND.lock().expect("no holder panics").extend([self.path.clone()]);
+        file.sync_data().inspect_err(give_up).doing("sync", &self.path)?;
         if !self.name_is_durable.load(Ordering::Acquire) {
             sync_parent(&self.path)?;
             self.name_is_durable.store(true, Ordering::Release);

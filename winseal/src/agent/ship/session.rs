@@ -38,6 +38,8 @@ pub struct Session {
 struct Expected {
     /// Since when an answer has been owed with nothing heard.
     silent_since: Option<Instant>,
+    /// How many `Append`s have no `Received` yet.
+    receipts: u64,
     /// The stream whose `Have` the sender is waiting for.
     have: Option<u32>,
     /// By stream, the name and final length of the segments that were closed.
@@ -110,6 +112,7 @@ async fn listen(
                 expected.have = None;
                 answer.send((len, digest))?;
             }
+            ToAgent::Received { .. } => expected.receipts = expected.receipts.saturating_sub(1),
             ToAgent::Durable { stream, len }
                 if expected.durable.get(&stream).is_some_and(|(_, whole)| len >= *whole) =>
             {
@@ -117,7 +120,8 @@ async fn listen(
             }
             _ => {}
         }
-        expected.silent_since = (expected.have.is_some() || !expected.durable.is_empty()).then(Instant::now);
+        let owes_more = expected.receipts > 0 || expected.have.is_some() || !expected.durable.is_empty();
+        expected.silent_since = owes_more.then(Instant::now);
     }
 }
 
@@ -233,6 +237,7 @@ impl<W: AsyncWrite + Unpin> Sender<'_, W> {
             stream.file.read_exact_at(bytes, stream.sent).with_context(|| format!("cannot read {}", segment.name))?;
             ToServer::Append { stream: stream.id, offset: stream.sent, bytes }.write(&mut self.outbox);
             stream.sent += bytes.len() as u64;
+            lock(self.expected).receipts += 1;
         } else {
             ToServer::Close { stream: stream.id }.write(&mut self.outbox);
             lock(self.expected).durable.insert(stream.id, (segment.name.clone(), segment.len));
