@@ -1,5 +1,6 @@
 //! An agent that records a cgroup of the test's own.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Child, Command};
@@ -38,6 +39,7 @@ impl Cgroup {
     /// Runs `work` in a new process within the cgroup, in the scratch folder.
     pub fn start(&self, scratch: &Scratch, work: impl FnOnce()) -> Forked {
         workload::fork(|| {
+            workload::close_inherited();
             std::env::set_current_dir(scratch.root()).unwrap();
             self.join();
             work();
@@ -112,11 +114,23 @@ impl<'a> Agent<'a> {
         scratch.log("log").events()
     }
 
+    /// The memory that the kernel charges for the agent's maps.
+    pub fn map_bytes(&self) -> u64 {
+        let value =
+            |info: &str, key: &str| info.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u64>().ok());
+        let by_id: BTreeMap<u64, u64> =
+            self.descriptors().filter_map(|info| value(&info, "map_id:").zip(value(&info, "memlock:"))).collect();
+        by_id.values().sum()
+    }
+
+    fn descriptors(&self) -> impl Iterator<Item = String> {
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap();
+        descriptors.filter_map(|entry| std::fs::read_to_string(entry.ok()?.path()).ok())
+    }
+
     /// One of this agent's own maps, opened as root can from outside.
     pub fn map(&self, name: &str) -> MapData {
-        let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap();
-        let mut maps = descriptors.filter_map(|entry| {
-            let info = std::fs::read_to_string(entry.ok()?.path()).ok()?;
+        let mut maps = self.descriptors().filter_map(|info| {
             MapData::from_id(info.lines().find_map(|line| line.strip_prefix("map_id:"))?.trim().parse().ok()?).ok()
         });
         maps.find(|map| map.info().unwrap().name_as_str() == Some(name)).unwrap()

@@ -21,8 +21,12 @@ const PATIENCE: Duration = Duration::from_secs(180);
 
 /// The binary that cargo built beside the tests.
 pub fn binary() -> PathBuf {
+    built("winseal")
+}
+
+pub fn built(name: &str) -> PathBuf {
     let tests = std::env::current_exe().unwrap();
-    let binary = tests.ancestors().nth(2).unwrap().join("winseal");
+    let binary = tests.ancestors().nth(2).unwrap().join(name);
     assert!(binary.exists(), "{} is missing: run the tests with `cargo xtask test`", binary.display());
     binary
 }

@@ -20,18 +20,15 @@ pub fn fork(work: impl FnOnce()) -> Forked {
     if pid > 0 {
         return Forked(pid as u32);
     }
-    close_inherited();
+    // The harness's capture of the message would die with this process.
+    std::panic::set_hook(Box::new(|panic| drop(writeln!(std::io::stderr(), "the workload {panic}"))));
     let outcome = catch_unwind(AssertUnwindSafe(work));
-    if let Err(panic) = &outcome {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
-        writeln!(std::io::stderr(), "the workload failed: {}", message.unwrap_or_default()).ok();
-    }
     // SAFETY: ends only this process, without the harness's exit handlers.
     unsafe { libc::_exit(outcome.is_err().into()) }
 }
 
 /// Other tests wait for the ends of their pipes to close.
-fn close_inherited() {
+pub(crate) fn close_inherited() {
     // SAFETY: workloads use only descriptors that they open themselves.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
@@ -127,4 +124,45 @@ pub fn write_bytes(file: BorrowedFd, count: u64) {
     for _ in 0..count {
         assert_eq!(syscall(libc::SYS_write, &[file.as_raw_fd() as u64, c"x".word(), 1]), 1);
     }
+}
+
+/// Maps a file without touching it.
+pub fn map_untouched(file: BorrowedFd) -> u64 {
+    syscall(libc::SYS_mmap, &[0, 4096, libc::PROT_READ as u64, libc::MAP_PRIVATE as u64, file.as_raw_fd() as u64, 0])
+        as u64
+}
+
+/// A copy of the bytes at an address that fits in 32 bits.
+#[cfg(target_arch = "x86_64")]
+pub fn in_low_memory(bytes: &[u8]) -> u32 {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_32BIT;
+    let page = syscall(libc::SYS_mmap, &[0, 4096, 3, flags as u64, u64::MAX, 0]);
+    assert!(page > 0 && bytes.len() < 4096);
+    // SAFETY: a fresh page that is large enough.
+    unsafe { (page as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+    page as u32
+}
+
+/// Makes an i386 call from this 64-bit process, with junk in the upper half of its first argument.
+#[cfg(target_arch = "x86_64")]
+pub fn int_0x80(number: u32, arguments: [u32; 5]) -> i32 {
+    let result: i32;
+    // SAFETY: as for `syscall`. LLVM keeps rbx for itself, so it is swapped in and out.
+    unsafe {
+        std::arch::asm!(
+            "xchg rbx, {first}", "int 0x80", "xchg rbx, {first}",
+            first = inout(reg) u64::from(arguments[0]) | 0xdead << 32 => _,
+            inout("eax") number => result, in("ecx") arguments[1], in("edx") arguments[2], in("esi") arguments[3], in("edi") arguments[4],
+            lateout("r8") _, lateout("r9") _, lateout("r10") _, lateout("r11") _,
+        );
+    }
+    result
+}
+
+/// Submits one operation, and returns its result.
+pub fn submit(ring: &mut io_uring::IoUring, operation: &io_uring::squeue::Entry) -> i32 {
+    // SAFETY: the operation's buffers outlive this call, which waits for it to complete.
+    unsafe { ring.submission().push(operation) }.unwrap();
+    ring.submit_and_wait(1).unwrap();
+    ring.completion().next().unwrap().result()
 }

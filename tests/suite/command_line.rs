@@ -125,3 +125,53 @@ fn options_come_from_the_command_line_then_the_environment_then_the_file() {
     }
     run(scratch.winseal(&["run", "--", "true"]).env("WINSEAL_FLUSH", "x")).refusal(&["WINSEAL_FLUSH", "hybrid"]);
 }
+
+#[test]
+fn bad_watches_and_filters_are_refused_with_the_form_to_use() {
+    let scratch = Scratch::default();
+    for (option, value, words) in [
+        ("--watch", "/etc/shadow", "PATH:rwxa:LABEL"),
+        ("--watch", "/etc/shadow:rq:label", "r (read)"),
+        ("--watch", "/etc/shadow:r:", "label"),
+        ("--watch", "/etc/*.conf:r:label", "wildcards"),
+        ("--watch", "/etc/passwd/below:r:label", "Not a directory"),
+        ("--include", "class=files", "the classes are"),
+        ("--exclude", "uid=no-such-user", "/etc/passwd"),
+        ("--exclude", "pid=1", "class=NAME"),
+        ("--exclude", "cgroup=/no/such", "not a cgroup v2 folder"),
+    ] {
+        scratch.record(&[option, value], "touch ran").refusal(&[words]);
+    }
+    assert!(!scratch.path("ran").exists());
+}
+
+#[test]
+fn doctor_passes_a_sound_setup_and_says_how_to_mend_each_failure() {
+    let scratch = Scratch::default();
+    let mut server = winseal_tests::Server::start(&scratch);
+    let doctor = format!("$WINSEAL doctor --dir log {}", server.agent_options().join(" "));
+    let report = scratch.shell(&doctor).success();
+    for check in ["kernel", "btf", "capabilities", "lockdown", "probes", "server"] {
+        assert!(report.lines().any(|line| line.split_whitespace().take(2).eq(["ok", check])), "{report}");
+    }
+    assert!(
+        !scratch.path("log").exists() && scratch.path("store").read_dir().unwrap().next().is_none(),
+        "it leaves nothing behind"
+    );
+
+    let fails = |script: &str, check: &str, remedy: &str| {
+        let ran = scratch.shell(script);
+        let is_it = |line: &str| line.split_whitespace().take(2).eq(["FAIL", check]) && line.contains(remedy);
+        assert!(ran.status == Some(1) && ran.stdout.lines().any(is_it), "{ran:#?}");
+    };
+    fails(&format!("setpriv --bounding-set -all --inh-caps -all {doctor}"), "capabilities", "run as root");
+    fails(&format!("unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf; {doctor}'"), "btf", "CONFIG_DEBUG_INFO_BTF");
+    fails(
+        &format!("mkdir log; unshare -m sh -c 'mount -t tmpfs -o size=1m none log; {doctor}'"),
+        "disk",
+        "free some space",
+    );
+    fails(&format!("echo > authorized_keys; {doctor}"), "server", "add this line to its authorized_keys");
+    server.kill();
+    fails(&doctor, "server", "check that it runs");
+}

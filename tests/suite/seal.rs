@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use num_bigint::BigUint;
 use winseal::kernel::frame::for_each_record;
-use winseal::kernel::{Probes, Scope, Selection};
+use winseal::kernel::{Probes, Selection};
 use winseal::proto::epoch::OneTimeKey;
 use winseal::proto::event::parse_body;
 use winseal_common::calls;
@@ -28,7 +28,7 @@ fn reference_tag(key: OneTimeKey, record: &[u8]) -> u64 {
 fn with_probes(test: impl FnOnce(&mut Probes)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _context = runtime.enter();
-    test(&mut Probes::load(&Selection { scope: Scope::Cgroups(Vec::new()), ..Selection::default() }).unwrap());
+    test(&mut Probes::load(&Selection::default()).unwrap());
 }
 
 #[test]

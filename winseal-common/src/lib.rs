@@ -9,3 +9,5 @@ pub mod maps;
 pub mod offsets;
 pub mod plan;
 pub mod record;
+pub mod rules;
+pub mod uring;

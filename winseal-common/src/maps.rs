@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::record::{HEADER_BYTES, MAX_BODY_BYTES, MAX_PARTS, part_count};
+use crate::rules::Place;
 
 /// An epoch is 2^16 numbers, whose keys come from one seed.
 pub const EPOCH_BITS: u8 = 16;
@@ -72,28 +73,45 @@ impl LossCause {
     }
 }
 
-/// Which tasks are recorded.
-pub mod scope {
-    pub const HOST: u32 = 0;
-    pub const CGROUPS: u32 = 1;
-    /// The agent's child and its descendants.
-    pub const COMMAND: u32 = 2;
+pub const MAX_UID_RULES: usize = 32;
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct UidRule {
+    pub lowest: u32,
+    pub highest: u32,
+    /// `INCLUDE` or `EXCLUDE` from [`crate::rules::rule`].
+    pub rule: u32,
 }
 
-/// Fixed when the probes are loaded.
+/// Fixed when the probes are loaded, so the kernel's verifier removes the code that they turn off.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Settings {
     pub cache_age_ns: u64,
-    /// Random, so that nobody can arrange for two files to have one fingerprint.
-    pub fingerprint_salt: u64,
+    /// Random, so that nobody can arrange for two files or paths to have one hash.
+    pub salt: u64,
     pub possible_cpus: u32,
     pub community_flush: u32,
-    pub scope: u32,
     pub is_x86: u32,
     /// BTF ids for `bpf_rdonly_cast`, or zero on a kernel without it.
     pub file_type_id: u32,
     pub list_head_type_id: u32,
+    /// Which argument of io_uring's tracepoint is the request.
+    pub uring_request_arg: u32,
+
+    /// One to record only the agent's child and its descendants.
+    pub by_descent: u32,
+    /// The [`Class`](crate::calls::Class) bits of what is recorded.
+    pub classes: u32,
+    pub with_argv: u32,
+    pub folding: u32,
+    pub has_watches: u32,
+    /// For each kind of filter, which of `INCLUDE` and `EXCLUDE` its rules use.
+    pub cgroup_rules: u32,
+    pub exe_rules: u32,
+    pub uid_rule_kinds: u32,
+    pub uid_rules: [UidRule; MAX_UID_RULES],
 }
 
 /// A helper number that the loader turns into a call of the kernel's `bpf_rdonly_cast`.
@@ -115,7 +133,14 @@ pub struct Control {
     pub agent_pid: u64,
     /// One when the next loss must seal a marker.
     pub loss_armed: u64,
-    _switch_line: [u64; 11],
+    /// One while some fold has repeats that are not sealed yet.
+    pub folds_pending: u64,
+    /// Zero to have the snapshot only list the processes.
+    pub snapshot_seals: u64,
+    _switch_line: [u64; 9],
+    /// The kernel's view of a file that the agent asked about, and the key of its inode.
+    pub place: Place,
+    pub inode_key: u64,
     /// Totals since the run began, by [`LossCause`].
     pub lost: [u64; LossCause::ALL.len()],
 }

@@ -107,6 +107,9 @@ members! {
         NodeId "kernfs_node.id";
         NodeName "kernfs_node.name";
 
+        MapId "bpf_map.id";
+        PipeHead "pipe_inode_info.head";
+        TcpReceived "tcp_sock.rcv_nxt";
         ListNext "list_head.next";
         FsRoot "fs_struct.root";
         FsCwd "fs_struct.pwd";
@@ -116,15 +119,21 @@ members! {
         FilePath "file.f_path";
         FileMount "file.f_path.mnt";
         FileDentry "file.f_path.dentry";
+        FileFlags "file.f_flags";
         FileInode "file.f_inode";
         FilePrivate "file.private_data";
         InodeNumber "inode.i_ino";
+        InodeSize "inode.i_size";
+        InodeChanged "inode.i_ctime_nsec|inode.__i_ctime.tv_nsec|inode.i_ctime.tv_nsec";
+        InodeDevice "inode.i_rdev";
         InodeMode "inode.i_mode";
         InodeGeneration "inode.i_generation";
         InodeSuper "inode.i_sb";
         SuperDevice "super_block.s_dev";
         SuperMagic "super_block.s_magic";
         DentryParent "dentry.d_parent";
+        DentrySuper "dentry.d_sb";
+        DentryNameLength "dentry.d_name.len";
         DentryName "dentry.d_name.name";
         DentryNameHash "dentry.d_name.hash_len";
         DentryHashed "dentry.d_hash.pprev";
@@ -135,6 +144,7 @@ members! {
 
         SocketSock "socket.sk";
         SockFamily "sock.__sk_common.skc_family";
+        SockProtocol "sock.sk_protocol";
         SockType "sock.sk_type";
         SockLocalPort "sock.__sk_common.skc_num";
         SockRemotePort "sock.__sk_common.skc_dport";
@@ -152,5 +162,33 @@ members! {
         UnixPeer "unix_sock.peer";
         UnixAddressLength "unix_address.len";
         UnixAddressName "unix_address.name";
+        ModuleName "module.name";
+
+        RequestOp "io_kiocb.opcode";
+        RequestFlags "io_kiocb.flags";
+        RequestFd "io_kiocb.cqe.fd|io_kiocb.fd";
+        FilenameText "filename.name";
+        OpenFolder "io_open.dfd";
+        OpenName "io_open.filename";
+        OpenFlags "io_open.how.flags";
+        OpenMode "io_open.how.mode";
+        RenameFolder "io_rename.old_dfd";
+        RenameName "io_rename.oldpath";
+        RenameNewFolder "io_rename.new_dfd";
+        RenameNewName "io_rename.newpath";
+        UnlinkFolder "io_unlink.dfd";
+        UnlinkName "io_unlink.filename";
+        MkdirFolder "io_mkdir.dfd";
+        MkdirName "io_mkdir.filename";
+        LinkFolder "io_link.old_dfd";
+        LinkName "io_link.oldpath";
+        LinkNewFolder "io_link.new_dfd";
+        LinkNewName "io_link.newpath";
+        XattrName "io_xattr.filename";
+        ConnectAddress "io_connect.addr";
+        ConnectLength "io_connect.addr_len";
+        MessageHeader "io_sr_msg.umsg";
+        CloseFd "io_close.fd";
+        SpliceSource "io_splice.splice_fd_in";
     }
 }

@@ -34,12 +34,30 @@ pub mod traits {
     pub const CRITICAL: u16 = 0x01;
     /// Success is recorded by a scheduler probe instead.
     pub const FAILURES_ONLY: u16 = 0x02;
-    /// Moves data to or from the descriptor in the first argument.
+    /// Moves data through the descriptor in the first argument.
     pub const TRANSFER: u16 = 0x04;
+    /// Moves data from the file of the first step to that of the third.
+    pub const TWO_ENDED: u16 = 0x08;
+    pub const WRITES: u16 = 0x10;
+    /// Repeats may be folded. The result is a number of bytes.
+    pub const FOLDS: u16 = 0x20;
+    /// May carry a message to the audit socket: in a buffer, or with the next bit in a `msghdr`.
+    pub const MAY_AUDIT: u16 = 0x40;
+    pub const HAS_MSGHDR: u16 = 0x80;
+    /// Recorded only if it makes memory executable or, with the next bit, maps a file.
+    pub const IF_EXECUTABLE: u16 = 0x100;
+    pub const OR_FILE_BACKED: u16 = 0x200;
+
+    // The loader adds these.
+
     /// The first argument points to the real ones, as 32-bit words.
-    pub const ARGS_IN_MEMORY: u16 = 0x08;
+    pub const ARGS_IN_MEMORY: u16 = 0x400;
     /// The first argument picks the call, and the second points to its arguments.
-    pub const SOCKETCALL: u16 = 0x10;
+    pub const SOCKETCALL: u16 = 0x800;
+    /// Recorded only for a watched file.
+    pub const IF_WATCHED: u16 = 0x1000;
+    /// Never recorded, but looked at for an audit message or to end other processes' folds.
+    pub const SILENT: u16 = 0x2000;
 }
 
 /// One thing to capture. `arg` is the position of a syscall argument.
@@ -57,63 +75,90 @@ pub mod op {
     pub const END: u8 = 0;
     pub const FILE: u8 = 1;
     pub const RESULT_FILE: u8 = 2;
-    pub const NAME: u8 = 3;
-    pub const INT: u8 = 4;
-    pub const UINT: u8 = 5;
-    pub const LONG: u8 = 6;
-    pub const WIDE: u8 = 7;
-    pub const WORD_AT: u8 = 8;
-    pub const ADDRESS: u8 = 9;
+    pub const FILE_AT: u8 = 3;
+    pub const MAPPED_FILE: u8 = 4;
+    pub const FD: u8 = 5;
+    pub const SECOND: u8 = 6;
+    pub const NAME: u8 = 7;
+    pub const NEW_CWD: u8 = 8;
+    pub const NEW_ROOT: u8 = 9;
+    pub const BPF_OBJECT: u8 = 10;
+
+    pub const ADDRESS: u8 = 16;
+    pub const RETURNED_ADDRESS: u8 = 17;
+    pub const MESSAGE: u8 = 18;
+    pub const MESSAGES: u8 = 19;
+    pub const TEXT: u8 = 20;
+    pub const COUNTED_TEXT: u8 = 21;
+
+    pub const INT: u8 = 32;
+    pub const UINT: u8 = 33;
+    pub const LONG: u8 = 34;
+    pub const WIDE: u8 = 35;
+    pub const WORD_AT: u8 = 36;
+    pub const UINT_AT: u8 = 37;
+    /// The loader's variants for old 32-bit calls: a 16-bit id, and an offset in pages.
+    pub const SHORT_ID: u8 = 38;
+    pub const PAGES: u8 = 39;
 }
 
 /// In place of a folder argument: names are relative to the working folder.
 pub const CWD: u8 = 0xff;
 
-const fn step(op: u8, arg: u8, extra: u8, field: Field) -> Step {
-    Step { op, arg, extra, field: field as u8 }
+macro_rules! steps {
+    ($($(#[$doc:meta])* $name:ident($($parameter:ident: $type:ty),*) = $op:ident, $arg:expr, $extra:expr, $field:expr;)*) => {$(
+        $(#[$doc])*
+        pub const fn $name($($parameter: $type),*) -> Step {
+            Step { op: op::$op, arg: $arg, extra: $extra, field: $field as u8 }
+        }
+    )*};
 }
 
-/// The file or socket behind a descriptor argument.
-pub const fn file(arg: u8) -> Step {
-    step(op::FILE, arg, 0, Field::Path)
-}
+steps! {
+    /// The file or socket behind a descriptor argument.
+    file(arg: u8) = FILE, arg, 0, Field::Path;
+    /// The same for the descriptor that the call returned.
+    result_file() = RESULT_FILE, 0, 0, Field::Path;
+    /// The same for one of the descriptors that the call stored in an array.
+    file_at(arg: u8, index: u8) = FILE_AT, arg, index, Field::Path;
+    /// The same for `mmap`, unless its flags say that there is no file.
+    mapped_file(arg: u8, flags: u8) = MAPPED_FILE, arg, flags, Field::Path;
+    /// A descriptor that is gone by the time the call returns.
+    fd(arg: u8) = FD, arg, 0, Field::Path;
+    /// The steps after this one describe the call's second file.
+    second() = SECOND, 0, 0, Field::SecondFile;
+    /// A file name, and the folder (a descriptor argument or [`CWD`]) that it starts from.
+    name(folder: u8, arg: u8) = NAME, arg, folder, Field::Name;
+    /// The name of a folder that, on success, is now the working one.
+    new_cwd(arg: u8) = NEW_CWD, arg, CWD, Field::Name;
+    /// The name of a folder that, on success, is now the root.
+    new_root(arg: u8) = NEW_ROOT, arg, CWD, Field::Name;
+    /// The object that a `bpf` call returned, or the map that it used.
+    bpf_object() = BPF_OBJECT, 0, 0, Field::MapId;
 
-/// The file or socket behind the descriptor that the call returned.
-pub const fn result_file() -> Step {
-    step(op::RESULT_FILE, 0, 0, Field::Path)
-}
+    /// A socket address whose length is the next argument.
+    address(arg: u8, field: Field) = ADDRESS, arg, 0, field;
+    /// A socket address that the kernel wrote. The next argument points to its length.
+    returned_address(arg: u8) = RETURNED_ADDRESS, arg, 0, Field::Address;
+    /// The address in a `msghdr`. With `is_received`, only if the call succeeded.
+    message(arg: u8, is_received: bool) = MESSAGE, arg, is_received as u8, Field::Address;
+    /// The addresses in as many `mmsghdr`s as the call handled.
+    messages(arg: u8, is_received: bool) = MESSAGES, arg, is_received as u8, Field::Address;
+    /// A string that ends in NUL.
+    text(arg: u8, field: Field) = TEXT, arg, 0, field;
+    /// A string whose length is the next argument.
+    counted_text(arg: u8, field: Field) = COUNTED_TEXT, arg, 0, field;
 
-/// A file name, and the folder (a descriptor argument or [`CWD`]) that it starts from.
-pub const fn name(folder: u8, arg: u8) -> Step {
-    step(op::NAME, arg, folder, Field::Name)
-}
-
-/// A signed 32-bit argument.
-pub const fn int(arg: u8, field: Field) -> Step {
-    step(op::INT, arg, 0, field)
-}
-
-/// An unsigned 32-bit argument.
-pub const fn uint(arg: u8, field: Field) -> Step {
-    step(op::UINT, arg, 0, field)
-}
-
-/// An argument as wide as a register.
-pub const fn long(arg: u8, field: Field) -> Step {
-    step(op::LONG, arg, 0, field)
-}
-
-/// A 64-bit argument, which a 32-bit caller spreads over two registers.
-pub const fn wide(arg: u8, field: Field) -> Step {
-    step(op::WIDE, arg, 0, field)
-}
-
-/// The 64-bit word at `offset` in the structure that an argument points to.
-pub const fn word_at(arg: u8, offset: u8, field: Field) -> Step {
-    step(op::WORD_AT, arg, offset, field)
-}
-
-/// A socket address whose length is the next argument.
-pub const fn address(arg: u8) -> Step {
-    step(op::ADDRESS, arg, 0, Field::Address)
+    /// A signed 32-bit argument.
+    int(arg: u8, field: Field) = INT, arg, 0, field;
+    /// An unsigned 32-bit argument.
+    uint(arg: u8, field: Field) = UINT, arg, 0, field;
+    /// An argument as wide as a register.
+    long(arg: u8, field: Field) = LONG, arg, 0, field;
+    /// A 64-bit argument, which a 32-bit caller spreads over two registers.
+    wide(arg: u8, field: Field) = WIDE, arg, 0, field;
+    /// The 64-bit word at `offset` in the structure that an argument points to.
+    word_at(arg: u8, offset: u8, field: Field) = WORD_AT, arg, offset, field;
+    /// The same for a 32-bit word.
+    uint_at(arg: u8, offset: u8, field: Field) = UINT_AT, arg, offset, field;
 }

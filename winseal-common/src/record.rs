@@ -109,4 +109,12 @@ pub mod kind {
     pub const EXIT: u16 = 19;
     /// Arguments that do not fit in the `EXEC` that follows.
     pub const MORE_ARGV: u16 = 20;
+    /// A process that was there when the run began. It is a context too.
+    pub const PROCESS: u16 = 21;
+    /// A descriptor that was open when the run began.
+    pub const OPEN_FILE: u16 = 22;
+    /// A login or the like, as a program told the kernel's audit socket.
+    pub const AUTH: u16 = 23;
+    pub const MODULE_LOAD: u16 = 24;
+    pub const URING_OP: u16 = 25;
 }

@@ -54,9 +54,10 @@ impl Cache {
     pub fn unlock(self) {
         // x86 keeps stores in order. Elsewhere only an atomic releases.
         if setting!(is_x86) != 0 {
-            // SAFETY: no instruction; it only stops the compiler from moving stores past the unlock.
-            unsafe { core::arch::asm!("", options(nostack)) };
-            word!(self.memory, lock).set(0);
+            // SAFETY: the cache's own lock. In assembly, so that the compiler moves no store past it.
+            unsafe {
+                core::arch::asm!("*(u64 *)({0} + 0) = {1}", in(reg) &raw mut (*self.memory).lock, in(reg) 0u64, options(nostack))
+            };
         } else {
             word!(self.memory, lock).swap(0);
         }

@@ -9,9 +9,9 @@ use winseal_common::record::{Header, MAX_BODY_BYTES, NO_FD, OUTCOME_BYTES, Outco
 
 use crate::atomic::{Word, word};
 use crate::cache::{Cache, flush_for_neighbour};
-use crate::kernel::{Plain, Untyped, bounded, now};
+use crate::kernel::{Plain, bounded, now};
 use crate::loss::lose;
-use crate::maps::NAMED;
+use crate::maps::{NAMED, slot_in};
 use crate::seal::seal;
 
 /// What the builders of one event share, since global functions take few arguments.
@@ -29,8 +29,6 @@ pub struct Scratch {
     /// How far a walk up a tree has come.
     pub walk_node: u64,
     pub walk_mount: u64,
-    /// A pointer stored here comes back as a number, which a global function accepts.
-    pub laundered: u64,
 }
 
 // SAFETY: `Cache` is plain numbers.
@@ -46,6 +44,7 @@ pub(crate) use scratch;
 
 /// The thread that an event is about.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Ids {
     pub pid: u32,
     pub tid: u32,
@@ -101,48 +100,45 @@ impl Event {
     }
 
     /// Seals the event and unlocks its cache. Returns false if it was counted as lost instead.
+    ///
+    /// A quiet event does not make its cache due, and goes out with the next event or heartbeat.
     #[inline(always)]
-    pub fn finish(self, control: *mut Control, priority: Priority) -> bool {
-        let now = now();
-        let Some(seq) = seal(self.cache, control, priority, now) else {
-            self.abandon();
-            lose(LossCause::NoKey);
-            return false;
-        };
-        // Only now, so that whoever relies on this name gets a higher number.
-        let fingerprint = scratch!(self, named_fingerprint).get();
-        if fingerprint != 0
-            && let Some(named) = NAMED.get_ptr_mut(scratch!(self, named_slot).get() as u32)
-        {
-            // SAFETY: a map value.
-            unsafe { Word::new(named) }.set(fingerprint);
-        }
-        self.cache.release(control, priority, now);
-        flush_for_neighbour(seq, now);
-        true
+    pub fn finish(self, control: *mut Control, priority: Priority, is_quiet: bool) -> bool {
+        lose_unless(self.try_finish(control, priority, is_quiet))
     }
 
     /// [`Self::finish`] for paths where the size of the code matters more than a call.
     #[inline(always)]
     pub fn finish_cold(self, priority: Priority) -> bool {
-        finish_event(self.index(), (priority == Priority::Critical).into()) != 0
+        lose_unless(finish_event(self.index(), (priority == Priority::Critical).into()) != 0)
     }
 
-    /// Unlocks the cache and leaves no trace.
     #[inline(always)]
-    pub fn abandon(self) {
-        self.cache.unlock();
+    fn try_finish(self, control: *mut Control, priority: Priority, is_quiet: bool) -> bool {
+        let now = now();
+        let Some(seq) = seal(self.cache, control, priority, now) else {
+            self.cache.unlock();
+            return false;
+        };
+        // Only now, so that whoever relies on this name gets a higher number.
+        let fingerprint = scratch!(self, named_fingerprint).get();
+        if fingerprint != 0
+            && let Some(named) = slot_in(&NAMED, scratch!(self, named_slot).get() as u32)
+        {
+            named.set(fingerprint);
+        }
+        if is_quiet {
+            self.cache.unlock();
+        } else {
+            self.cache.release(control, priority, now);
+        }
+        flush_for_neighbour(seq, now);
+        true
     }
 
     #[inline(always)]
     pub fn scratch(self) -> *mut Scratch {
         self.cache.memory.cast::<u8>().wrapping_add(core::mem::offset_of!(maps::Cache, scratch)).cast()
-    }
-
-    #[inline(always)]
-    pub fn untyped(self, pointer: u64) -> Untyped {
-        scratch!(self, laundered).set(pointer);
-        Untyped(scratch!(self, laundered).get())
     }
 
     /// Appends an outcome with no file, which [`Self::outcome`] then refers to.
@@ -190,14 +186,18 @@ impl Event {
     #[inline(always)]
     #[must_use]
     pub fn open_field(self, id: u8, most: usize) -> bool {
-        let cursor = self.cursor().get();
-        let body_bytes = (cursor - self.cache.used().get()) as usize - FRAME_BODY_AT;
-        if body_bytes + FIELD_HEADER_BYTES + most > MAX_BODY_BYTES {
+        if !self.has_room(most) {
             return false;
         }
-        scratch!(self, field_start).set(cursor);
+        scratch!(self, field_start).set(self.cursor().get());
         self.append(u32::from(id));
         true
+    }
+
+    #[inline(always)]
+    pub fn has_room(self, value_bytes: usize) -> bool {
+        let body_bytes = (self.cursor().get() - self.cache.used().get()) as usize - FRAME_BODY_AT;
+        body_bytes + FIELD_HEADER_BYTES + value_bytes <= MAX_BODY_BYTES
     }
 
     #[inline(always)]
@@ -281,6 +281,15 @@ impl Event {
     }
 }
 
+/// Counted by the caller of the global function, since the kernel allows only eight frames.
+#[inline(always)]
+fn lose_unless(is_sealed: bool) -> bool {
+    if !is_sealed {
+        lose(LossCause::NoKey);
+    }
+    is_sealed
+}
+
 /// Declares a global function whose first argument is the event being built.
 macro_rules! event_function {
     ($(#[$doc:meta])* $visibility:vis fn $name:ident($event:ident $(, $arg:ident: $type:ty)* $(,)?) -> u32 $body:block) => {
@@ -300,7 +309,7 @@ pub(crate) use event_function;
 event_function! {
     fn finish_event(event, is_critical: u32) -> u32 {
         let priority = if is_critical != 0 { Priority::Critical } else { Priority::Bulk };
-        crate::maps::control().is_some_and(|control| event.finish(control, priority)).into()
+        crate::maps::control().is_some_and(|control| event.try_finish(control, priority, false)).into()
     }
 }
 

@@ -35,7 +35,13 @@ pub trait Structure: Copy {
 
     fn follow(self, member: Member) -> Self;
 
-    fn is_null(self) -> bool;
+    /// As a plain number, which may be computed with and passed to a global function.
+    fn address(self) -> u64;
+
+    #[inline(always)]
+    fn is_null(self) -> bool {
+        self.address() == 0
+    }
 }
 
 /// A pointer whose type the verifier knows, so that reading a member is a plain load.
@@ -79,8 +85,11 @@ impl Structure for Typed {
     }
 
     #[inline(always)]
-    fn is_null(self) -> bool {
-        self.0.is_null()
+    fn address(self) -> u64 {
+        let mut address = self.0 as u64;
+        // SAFETY: changes nothing on a little-endian machine, but makes the verifier forget the type.
+        unsafe { core::arch::asm!("{0} = le64 {0}", inout(reg) address, options(pure, nomem, nostack)) };
+        address
     }
 }
 
@@ -100,6 +109,14 @@ impl Untyped {
     #[inline(always)]
     pub fn at(self, member: Member) -> Self {
         Self(self.0 + offset(member))
+    }
+
+    /// The address of one of up to eight members that follow each other in [`Member`].
+    #[inline(always)]
+    pub fn nth(self, first: Member, position: u32) -> Self {
+        let entry = (&raw const OFFSETS[first as usize]).wrapping_add(bounded::<7>(position as usize));
+        // SAFETY: more than eight offsets follow those of the registers, which is what this is for.
+        Self(self.0 + u64::from(unsafe { entry.read_volatile() }))
     }
 
     #[inline(always)]
@@ -125,8 +142,8 @@ impl Structure for Untyped {
     }
 
     #[inline(always)]
-    fn is_null(self) -> bool {
-        self.0 == 0
+    fn address(self) -> u64 {
+        self.0
     }
 }
 
@@ -156,4 +173,13 @@ pub fn bounded<const MASK: usize>(mut value: usize) -> usize {
     // SAFETY: touches only its operand.
     unsafe { core::arch::asm!("{0} &= {1}", inout(reg) value, const MASK, options(pure, nomem, nostack)) };
     value
+}
+
+/// `0..count`, hidden from the optimiser so that it stays a loop. The verifier analyses a function
+/// again for each place that calls it, so unrolled loops of calls multiply its work.
+#[inline(always)]
+pub fn rolled(mut count: usize) -> core::ops::Range<u32> {
+    // SAFETY: changes nothing. It is a real instruction, since BTF cannot give an empty one a line.
+    unsafe { core::arch::asm!("{0} += 0", inout(reg) count, options(pure, nomem, nostack)) };
+    0..count as u32
 }

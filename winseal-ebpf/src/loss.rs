@@ -12,20 +12,25 @@ use crate::seal::seal;
 
 #[inline(always)]
 pub fn lose(cause: LossCause) {
-    count_loss(cause as u32);
+    count_loss(cause as u32, 1);
+}
+
+#[inline(always)]
+pub fn lose_many(cause: LossCause, events: u64) {
+    count_loss(cause as u32, events);
 }
 
 /// Root could zero the counts, so the first loss also seals a marker, in a cache and with a key
 /// that are kept for it. The agent collects the marker and arms the next.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn count_loss(cause: u32) -> u32 {
+extern "C" fn count_loss(cause: u32, events: u64) -> u32 {
     let (Some(control), Some(cache)) = (control(), Cache::at(LOSS_CACHE)) else {
         return 0;
     };
     // Counted first: the agent arms and then reads the counts, so a loss that finds the marker
     // spent is in the counts that follow that marker.
-    word!(control, lost[cause as usize % LossCause::ALL.len()]).fetch_add(1);
+    word!(control, lost[cause as usize % LossCause::ALL.len()]).fetch_add(events);
     let armed = word!(control, loss_armed);
     if armed.get() != 0 && armed.replace(1, 0) {
         word!(cache.memory, lock).swap(1);

@@ -11,12 +11,16 @@
 
 mod atomic;
 mod cache;
+mod call;
 mod capture;
 mod event;
+mod filter;
+mod fold;
 mod kernel;
 mod loss;
 mod maps;
 mod probes;
+mod rules;
 mod seal;
 mod task;
 

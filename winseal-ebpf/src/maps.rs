@@ -9,7 +9,10 @@ use aya_ebpf::btf_maps::{Array, HashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use winseal_common::maps::{Cache, Control, KEY_SLOTS, KeySlot, RING_BYTES, Settings};
 use winseal_common::plan::{PLAN_COUNT, Plan};
+use winseal_common::rules::MAX_RULES;
 
+use crate::atomic::Word;
+use crate::fold::Fold;
 use crate::task::TaskState;
 
 const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
@@ -30,15 +33,43 @@ pub static RING: RingBuf<u8, RING_BYTES> = RingBuf::new();
 #[btf_map]
 pub static PLANS: Array<Plan, PLAN_COUNT, MMAPABLE> = Array::new();
 
-/// The ids of the cgroups whose subtrees are recorded.
+/// The rules for cgroups and their subtrees, by id.
 #[btf_map]
 pub static CGROUPS: HashMap<u64, u32, 1024> = HashMap::new();
 
-pub const NAMED_SLOTS: usize = 1 << 16;
-
-/// By hash of device and inode, the fingerprint of the name last recorded for that file.
+/// The watches, and the rules for executables, by the key of a path or an inode.
 #[btf_map]
-pub static NAMED: Array<u64, NAMED_SLOTS> = Array::new();
+pub static RULES: HashMap<u64, u32, MAX_RULES> = HashMap::new();
+
+pub const TABLE_SLOTS: usize = 1 << 16;
+
+/// A word for each hash of something. Whoever collides pays with a longer or an extra record.
+pub type Table = Array<u64, TABLE_SLOTS>;
+
+/// By file, the fingerprint of the name that was last recorded.
+#[btf_map]
+pub static NAMED: Table = Array::new();
+
+/// By file, a fingerprint and in its low bits the accesses that are watched.
+#[btf_map]
+pub static WATCHED: Table = Array::new();
+
+/// By file and by process, what tells a repeat from a new flow.
+#[btf_map]
+pub static WRITES: Table = Array::new();
+#[btf_map]
+pub static INPUTS: Table = Array::new();
+
+pub const FOLD_SLOTS: usize = 1 << 14;
+
+#[btf_map]
+pub static FOLDS: Array<Fold, FOLD_SLOTS> = Array::new();
+
+#[inline(always)]
+pub fn slot_in(table: &'static Table, slot: u32) -> Option<Word> {
+    // SAFETY: a map value.
+    table.get_ptr_mut(slot).map(|word| unsafe { Word::new(word) })
+}
 
 /// aya has no type for task storage, which the kernel frees with its task.
 #[repr(C)]

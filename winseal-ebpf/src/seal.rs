@@ -9,7 +9,7 @@ use winseal_common::record::{HEADER_BYTES, Header, MAX_PARTS, OUTCOME_BYTES, PAR
 
 use crate::atomic::word;
 use crate::cache::Cache;
-use crate::kernel::bounded;
+use crate::kernel::{bounded, rolled};
 use crate::maps::{KEYS, setting};
 
 /// No reduced tag has this value, so the record cannot verify.
@@ -61,10 +61,11 @@ extern "C" fn seal_parts(index: u32, body_bytes: u32) -> u32 {
     };
     let body_bytes = body_bytes as usize;
     let parts = part_count(body_bytes);
-    for part in 0..MAX_PARTS {
-        if part < parts {
-            seal_part(index, body_bytes as u32, part as u32);
+    for part in rolled(MAX_PARTS) {
+        if part as usize >= parts {
+            break;
         }
+        seal_part(index, body_bytes as u32, part);
     }
     cache.used().set(cache.used().get() + frame_bytes(body_bytes) as u64);
     1

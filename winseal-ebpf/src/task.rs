@@ -2,17 +2,18 @@
 
 use aya_ebpf::bindings::BPF_LOCAL_STORAGE_GET_F_CREATE;
 use aya_ebpf::helpers::generated as helpers;
-use winseal_common::maps::{Control, LossCause, Priority, scope};
+use winseal_common::maps::{Control, LossCause, Priority};
 use winseal_common::offsets::Member as M;
 
 use crate::atomic::word;
 use crate::capture::context::seal_context;
 use crate::event::Ids;
-use crate::kernel::{Structure, Typed, Untyped, has};
+use crate::filter::{IGNORED, RECORDED_QUIETLY, judge};
+use crate::fold::{note_input, seal_counts};
+use crate::kernel::{Structure, Typed, has};
 use crate::loss::lose;
-use crate::maps::{CGROUPS, TASKS, handle, setting};
+use crate::maps::{TASKS, handle, setting};
 
-const MAX_CGROUP_DEPTH: usize = 1024;
 const TRAIT_WORDS: usize = 10;
 
 /// What the probes remember about a thread.
@@ -20,18 +21,90 @@ const TRAIT_WORDS: usize = 10;
 pub struct TaskState {
     /// One if the thread descends from the recorded command's exec.
     pub followed: u64,
-    /// One of the verdicts below, for the present `traits`.
+    /// From [`judge`], for the present `traits`.
     verdict: u64,
+    /// Counts the changes of `traits`.
+    pub version: u64,
     /// The generation in which the present `traits` were sealed, or zero.
     described_in: u64,
+    /// A bit for each of the thread's folds that may have a count.
+    pub pending_folds: u64,
     /// One once the end of the process that this thread leads was recorded.
     pub exit_recorded: u64,
     traits: [u64; TRAIT_WORDS],
 }
 
-const UNDECIDED: u64 = 0;
-const RECORDED: u64 = 1;
-const IGNORED: u64 = 2;
+/// The current thread, which is selected for recording.
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub task: Typed,
+    pub ids: Ids,
+    pub state: *mut TaskState,
+}
+
+impl Thread {
+    /// `None` if the current thread is not recorded. It seals nothing.
+    #[inline(always)]
+    pub fn select(task: Typed, control: *mut Control) -> Option<Self> {
+        let ids = ids_of(task);
+        if is_agent(ids.pid, control) {
+            return None;
+        }
+        let by_descent = setting!(by_descent) != 0;
+        let Some(state) = state_of(task, !by_descent) else {
+            if !by_descent && judge(task.address()) != IGNORED {
+                lose(LossCause::NoMemory);
+            }
+            return None;
+        };
+        if by_descent && word!(state, followed).get() == 0 {
+            return None;
+        }
+        let verdict = word!(state, verdict);
+        if update_traits(task, state) {
+            word!(state, described_in).set(0);
+            word!(state, version).set(word!(state, version).get() + 1);
+            verdict.set(judge(task.address()).into());
+        }
+        (verdict.get() != IGNORED.into()).then_some(Self { task, ids, state })
+    }
+
+    /// Seals what must come before the thread's next event: its folded counts and its context.
+    /// `None` if there is no room for that, and the event has been counted as lost.
+    #[inline(always)]
+    pub fn prepare(self, control: *mut Control, priority: Priority, brings_input: bool) -> Option<()> {
+        if setting!(folding) != 0 {
+            let pending = word!(self.state, pending_folds);
+            if pending.get() != 0 {
+                seal_counts(self.ids.tid, pending.get());
+                pending.set(0);
+            }
+            if brings_input {
+                note_input(self.ids);
+            }
+        }
+        let (described_in, generation) = (word!(self.state, described_in), word!(control, generation).get());
+        if described_in.get() != generation {
+            if seal_context(self.task.address(), (priority == Priority::Critical).into()) == 0 {
+                return None;
+            }
+            described_in.set(generation);
+        }
+        Some(())
+    }
+
+    /// [`Self::select`] and [`Self::prepare`], for an event that is sure to be recorded.
+    #[inline(always)]
+    pub fn admit(control: *mut Control, priority: Priority) -> Option<Self> {
+        let thread = Self::select(Typed::current_task(), control)?;
+        thread.prepare(control, priority, true).map(|()| thread)
+    }
+
+    #[inline(always)]
+    pub fn is_quiet(self) -> bool {
+        word!(self.state, verdict).get() == RECORDED_QUIETLY.into()
+    }
+}
 
 #[inline(always)]
 pub fn state_of(task: Typed, create: bool) -> Option<*mut TaskState> {
@@ -48,40 +121,9 @@ pub fn ids_of(task: impl Structure) -> Ids {
     Ids { pid: task.get(M::TaskPid), tid: task.get(M::TaskTid) }
 }
 
-/// Returns the ids of the current thread if its event is to be recorded, having sealed the
-/// thread's context if need be. If that fails, the event is counted as lost.
 #[inline(always)]
-pub fn admit(task: Typed, control: *mut Control, priority: Priority) -> Option<Ids> {
-    let ids = ids_of(task);
-    if u64::from(ids.pid) == word!(control, agent_pid).get() {
-        return None;
-    }
-    let by_descent = setting!(scope) == scope::COMMAND;
-    let Some(state) = state_of(task, !by_descent) else {
-        // With no memory to remember the thread in, describe it every time.
-        let recorded = !by_descent && is_selected(Untyped::current_task().0) != 0;
-        return (recorded && describe_current(priority)).then_some(ids);
-    };
-    if by_descent && word!(state, followed).get() == 0 {
-        return None;
-    }
-
-    let (verdict, described_in) = (word!(state, verdict), word!(state, described_in));
-    if update_traits(task, state) || verdict.get() == UNDECIDED {
-        described_in.set(0);
-        verdict.set(if is_selected(Untyped::current_task().0) != 0 { RECORDED } else { IGNORED });
-    }
-    if verdict.get() != RECORDED {
-        return None;
-    }
-    let generation = word!(control, generation).get();
-    if described_in.get() != generation {
-        if !describe_current(priority) {
-            return None;
-        }
-        described_in.set(generation);
-    }
-    Some(ids)
+pub fn is_agent(pid: u32, control: *mut Control) -> bool {
+    u64::from(pid) == word!(control, agent_pid).get()
 }
 
 /// Starts following a task, in the scope of a command.
@@ -93,9 +135,12 @@ pub fn follow(task: Typed) {
     }
 }
 
+/// In the scope of a command, follows `heir` if `source` is followed.
 #[inline(always)]
-fn describe_current(priority: Priority) -> bool {
-    seal_context(Untyped::current_task().0, (priority == Priority::Critical).into()) != 0
+pub fn pass_on_following(source: Typed, heir: Typed) {
+    if setting!(by_descent) != 0 && state_of(source, false).is_some_and(|state| word!(state, followed).get() != 0) {
+        follow(heir);
+    }
 }
 
 /// Stores what a context says about the thread, or what leads to it, and returns whether any of it
@@ -105,52 +150,22 @@ fn update_traits(task: Typed, state: *mut TaskState) -> bool {
     let mut difference = 0;
     let mut update = |slot: usize, value: u64| {
         let known = word!(state, traits[slot]);
-        // Stored first and read back, since the verifier allows no arithmetic on pointers.
-        let before = known.get();
+        difference |= known.get() ^ value;
         known.set(value);
-        difference |= before ^ known.get();
     };
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
 
     let cred = task.follow(M::TaskCred);
     let login_uid = if has(M::TaskLoginUid) { task.get(M::TaskLoginUid) } else { 0 };
-    update(0, cred.0 as u64);
+    update(0, cred.address());
     update(1, pair(cred.get(M::CredUid), cred.get(M::CredEuid)));
     update(2, pair(cred.get(M::CredGid), login_uid));
     update(3, task.get(M::TaskComm));
     update(4, task.get_at(M::TaskComm, 8));
     update(5, task.get(M::TaskExecCount));
-    update(6, task.get(M::TaskParent));
-    update(7, task.get(M::TaskNamespaces));
-    update(8, task.follow(M::TaskCgroups).get(M::CssSetCgroup));
-    update(9, task.follow(M::TaskSignal).get(M::SignalTty));
+    update(6, task.follow(M::TaskParent).address());
+    update(7, task.follow(M::TaskNamespaces).address());
+    update(8, task.follow(M::TaskCgroups).follow(M::CssSetCgroup).address());
+    update(9, task.follow(M::TaskSignal).follow(M::SignalTty).address());
     difference != 0
-}
-
-/// Whether a task is within the scope.
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn is_selected(task: u64) -> u32 {
-    if setting!(scope) != scope::CGROUPS {
-        return 1;
-    }
-    let mut cgroup = Untyped(task).follow(M::TaskCgroups).follow(M::CssSetCgroup);
-    for _ in 0..MAX_CGROUP_DEPTH {
-        if cgroup.is_null() {
-            return 0;
-        }
-        if is_listed(cgroup.0) != 0 {
-            return 1;
-        }
-        cgroup = cgroup.follow(M::CgroupParent);
-    }
-    // Nesting this deep is an attempt to hide.
-    1
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn is_listed(cgroup: u64) -> u32 {
-    let id: u64 = Untyped(cgroup).follow(M::CgroupNode).get(M::NodeId);
-    CGROUPS.get_ptr(id).is_some().into()
 }

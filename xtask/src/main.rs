@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod docs;
 mod ebpf;
 mod object_checks;
 mod rig;
@@ -9,6 +10,7 @@ mod shell;
 mod test;
 mod tidy;
 mod tools;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -19,6 +21,8 @@ usage: cargo xtask COMMAND
 
   demo    record a command through a server on loopback, verify it, and damage a copy
   test    install what is missing, then run rustfmt, clippy and every test
+  vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds
+  docs    rewrite the tables of events and fields in docs/
   ebpf    rebuild the checked-in eBPF object
   bench   measure what recording adds to a syscall";
 
@@ -38,6 +42,9 @@ fn dispatch() -> Result<()> {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["demo"] => demo::run(),
         ["test"] => test::run(),
+        ["vm"] => vm::run(&vm::AMD64),
+        ["vm", "arm64"] => vm::run(&vm::ARM64),
+        ["docs"] => docs::update(),
         ["ebpf"] => ebpf::update(),
         ["bench"] => bench::run(),
         ["bench-workload", ref words @ ..] => bench::workload(words),

@@ -4,10 +4,11 @@ use anyhow::Result;
 
 use crate::shell::{CommandExt, command, require_root};
 use crate::tools::{BpfToolchain, debian_packages};
-use crate::{demo, ebpf, tidy};
+use crate::{demo, docs, ebpf, tidy, vm};
 
 /// The programs that the tests run, or compare winseal with.
-const PACKAGES: &[&str] = &["age", "mount", "openssh-client", "util-linux"];
+const PACKAGES: &[&str] =
+    &["age", "git", "mount", "openssh-client", "openssh-server", "python3", "sqlite3", "strace", "sudo", "util-linux"];
 
 pub fn run() -> Result<()> {
     require_root("testing")?;
@@ -17,8 +18,9 @@ pub fn run() -> Result<()> {
     step("rustfmt and tidy");
     command("cargo fmt --all --check").run()?;
     tidy::check()?;
+    docs::check()?;
     step("clippy");
-    command("cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    command("cargo clippy --locked --release --workspace --all-targets --test guest -- --deny warnings").run()?;
     ebpf::clippy(&toolchain)?;
     step("the eBPF object matches its sources");
     ebpf::check(&toolchain)?;
@@ -26,7 +28,9 @@ pub fn run() -> Result<()> {
     command("cargo build --locked --release --workspace --exclude xtask").run()?;
     command("cargo test --locked --release --workspace --exclude xtask --lib --test suite").run()?;
     step("the demo");
-    demo::show()
+    demo::show()?;
+    step("stock kernels");
+    vm::run(&vm::AMD64)
 }
 
 fn step(name: &str) {

@@ -13,6 +13,8 @@ use crate::shell::{CommandExt, command, files_below};
 pub const RUST_VERSION: &str = "1.95.0";
 pub const LINKER_VERSION: &str = "0.13.0";
 
+const NO_SSHD: &str = "/etc/ssh/sshd_not_to_be_run";
+
 /// Tools live outside the checkout, so that every checkout shares them.
 pub fn cache_dir() -> Result<PathBuf> {
     let cache =
@@ -37,6 +39,12 @@ pub fn debian_packages(packages: &[&str]) -> Result<()> {
         "the tests need these Debian packages, and there is no apt-get: {names}"
     );
     eprintln!("installing Debian packages: {names}");
+    if missing.contains(&"openssh-server") {
+        // The tests start their own, on loopback. Debian's service does not start while this file exists.
+        eprintln!("creating {NO_SSHD}, so that installing sshd opens no port");
+        fs::create_dir_all("/etc/ssh")?;
+        fs::write(NO_SSHD, "")?;
+    }
     command("apt-get update --quiet").run()?;
     command("apt-get install --quiet --yes --no-install-recommends")
         .args(missing)
@@ -116,10 +124,12 @@ fn bpf_linker(sysroot: &Path, toolchain: Option<&str>) -> Result<PathBuf> {
     fs::create_dir_all(&links)?;
     symlink(&llvm, links.join("libLLVM.so"))?;
     symlink(&llvm, links.join(llvm.file_name().unwrap_or_default()))?;
-    with_toolchain("cargo install bpf-linker --locked --no-default-features --features llvm-22", toolchain)
+    with_toolchain("cargo install bpf-linker --debug --locked --no-default-features --features llvm-22", toolchain)
         .args(["--version", LINKER_VERSION, "--root"])
         .arg(&root)
         .env("LLVM_PREFIX", root.join("llvm"))
+        // Its work is all in LLVM, so optimising it would only take time.
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .run()?;
     Ok(linker)
 }

@@ -1,4 +1,15 @@
 //! What events say.
 
+#[cfg(target_arch = "x86_64")]
+mod abi;
+mod auth;
+mod calls;
+mod containers;
+mod evasions;
+mod filters;
+mod presets;
 mod processes;
 mod scope;
+mod snapshot;
+mod strace;
+mod watches;

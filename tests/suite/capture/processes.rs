@@ -89,3 +89,56 @@ fn every_segment_can_be_read_without_those_before_it() {
     log.verify(&[]).is("incomplete", &["missing_start"]);
     log.surviving_events().one(&json!({"event": "write", "ret": 4, "path": scratch.text("long"), "uid": 0}));
 }
+
+#[test]
+fn the_login_user_and_the_terminal_outlast_a_change_of_user() {
+    let scratch = Scratch::default();
+    let agent = Agent::start(&scratch, &[]);
+    agent.run(|| {
+        for (login, marker) in [(u32::MAX, "unset"), (1002, "logged-in")] {
+            std::fs::write("/proc/self/loginuid", login.to_string()).unwrap();
+            File::create(marker).unwrap();
+        }
+        let (master, mut number) = (sys!(openat, libc::AT_FDCWD, c"/dev/ptmx", libc::O_RDWR | libc::O_NOCTTY, 0), 0u32);
+        sys!(ioctl, master, libc::TIOCSPTLCK, &raw const number);
+        sys!(ioctl, master, libc::TIOCGPTN, &raw mut number);
+        rustix::process::setsid().unwrap();
+        File::open(format!("/dev/pts/{number}")).unwrap();
+        std::fs::write("terminal", format!("pts{number}")).unwrap();
+        // Closing the master would hang the terminal up.
+        sys!(exit_group, 0);
+    });
+    let events = agent.finish();
+    let unset = events.one(&json!({"event": "openat", "path": scratch.text("unset")}));
+    assert_eq!(unset.get("auid"), Some(&json!(null)));
+    events.one(&json!({"event": "openat", "path": scratch.text("logged-in"), "auid": 1002, "uid": 0}));
+    let namespace = rustix::fs::stat("/proc/self/ns/mnt").unwrap().st_ino;
+    assert_eq!(
+        events.one(&json!({"event": "openat", "path": scratch.text("terminal"), "tty": scratch.read("terminal")}))["ns"]
+            ["mnt"],
+        namespace
+    );
+}
+
+#[test]
+fn twenty_thousand_execs_from_a_second_thread_leave_one_record_each_and_grow_no_map() {
+    const EXECS: usize = 20_000;
+    let scratch = Scratch::default();
+    let agent = Agent::start(&scratch, &["--include", "class=process"]);
+    let before = agent.map_bytes();
+    let pid = agent
+        .run(|| panic!("{}", Command::new(winseal_tests::built("reexec")).arg(EXECS.to_string()).env_clear().exec()));
+    // Other tasks come and go meanwhile, but a leak would be over 100 bytes an exec.
+    assert!(agent.map_bytes() < before + 10 * EXECS as u64);
+    let events = agent.finish();
+
+    let execs = events.like(&json!({"event": "exec"}));
+    assert_eq!(execs.len(), EXECS + 1);
+    for (exec, left) in execs.iter().zip((0..=EXECS).rev()) {
+        assert!(
+            exec["argv"][1] == json!(left.to_string()) && exec["tid"] == pid && exec["process"] == execs[0]["process"],
+            "{exec}"
+        );
+    }
+    events.one(&json!({"event": "exit", "thread": null}));
+}

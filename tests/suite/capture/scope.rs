@@ -49,3 +49,23 @@ fn a_cgroup_is_recorded_with_its_subtree_and_only_while_a_process_is_in_it() {
     );
     assert!(["before", "after"].iter().all(|name| events.like(&json!({"path": scratch.text(name)})).is_empty()));
 }
+
+#[test]
+fn an_agent_in_its_own_pid_namespace_leaves_itself_out_and_gives_the_hosts_pids() {
+    let scratch = Scratch::default();
+    let cgroup = Cgroup::default();
+    let agent = scratch.agent_command(&["--cgroup", cgroup.path.to_str().unwrap()]);
+    let mut wrapper = std::process::Command::new("sh");
+    wrapper
+        .args(["-c", r#"echo 0 > "$0/cgroup.procs"; exec unshare --pid --mount-proc --kill-child=TERM "$@""#])
+        .arg(&cgroup.path);
+    wrapper.arg(agent.get_program()).args(agent.get_args()).current_dir(scratch.root());
+    let agent = Agent::spawn(&scratch, cgroup, wrapper);
+    let pid = agent.run(|| drop(File::create("marker")));
+    agent.signal(rustix::process::Signal::KILL);
+    wait_until("the run is closed", || scratch.log("log").verify(&[])["verdict"] == "intact");
+
+    let events = scratch.log("log").events();
+    events.one(&json!({"event": "openat", "path": scratch.text("marker"), "pid": pid, "ppid": std::process::id()}));
+    assert!(events.like(&json!({"exe": winseal_tests::binary()})).is_empty());
+}

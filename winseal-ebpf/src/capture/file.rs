@@ -2,95 +2,202 @@
 
 use winseal_common::fields::{Field, marks};
 use winseal_common::offsets::Member as M;
+use winseal_common::rules::{mix, rule};
 
-use crate::atomic::{Word, word};
+use crate::atomic::word;
 use crate::capture::socket::put_socket;
 use crate::event::{Event, event_function, scratch};
 use crate::kernel::{Structure, Typed, Untyped};
-use crate::maps::{NAMED, NAMED_SLOTS, control, setting};
+use crate::maps::{NAMED, TABLE_SLOTS, WATCHED, control, setting, slot_in};
+use crate::rules::watches_for;
 
 const TYPE_MASK: u16 = 0o170_000;
 const TYPE_SOCKET: u16 = 0o140_000;
+const TYPE_REGULAR: u16 = 0o100_000;
+const TYPE_BLOCK: u16 = 0o060_000;
+const TYPE_CHAR: u16 = 0o020_000;
+const TYPE_FIFO: u16 = 0o010_000;
 
-/// What says which file this is, and whether its name or its endpoints have changed.
+const SOCK_STREAM: u16 = 1;
+const IPPROTO_TCP: u16 = 6;
+const AF_NETLINK: u16 = 16;
+const NETLINK_AUDIT: u16 = 9;
+
+/// The minors of /dev/null, zero, full, random and urandom, whose major is 1.
+const STATELESS_MINORS: u32 = 1 << 3 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 9;
+
+/// What a probe needs to know about a file before it decides to record a call.
 #[derive(Clone, Copy)]
-pub struct Identity {
+pub struct OpenFile {
+    file: Untyped,
     pub device: u32,
     pub inode: u64,
-    fingerprint: u64,
+    /// Changes with the file's name or endpoints, and with the generation.
+    pub fingerprint: u64,
+    kind: Kind,
 }
 
-impl Identity {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Ordinary,
+    Stateless,
+    Stream,
+    Datagram,
+    Audit,
+}
+
+impl OpenFile {
+    /// Behind a descriptor that is not open.
+    pub const NONE: Self = Self { file: Untyped(0), device: 0, inode: 0, fingerprint: 0, kind: Kind::Ordinary };
+
+    /// The hot path: the file behind a descriptor of the current task.
     #[inline(always)]
-    fn of(event: Event, file: impl Structure, generation: u64) -> Self {
+    pub fn behind(task: Typed, fd: i32, generation: u64) -> Option<Self> {
+        let table = task.follow(M::TaskFiles).follow(M::FilesTable);
+        if fd as u32 >= table.get(M::TableSize) {
+            return None;
+        }
+        let entry = table.follow(M::TableFiles).address() + 8 * u64::from(fd as u32);
+        // A typed pointer saves a helper call for each member read.
+        if setting!(file_type_id) == 0 {
+            return Self::at(Untyped(Untyped(entry).read()), generation);
+        }
+        // Any structure that starts with a pointer will do to read the table's entry.
+        let file = Typed::cast(entry, setting!(list_head_type_id)).follow(M::ListNext).address();
+        (file != 0).then(|| Self::read(Typed::cast(file, setting!(file_type_id)), generation))
+    }
+
+    #[inline(always)]
+    pub fn at(file: Untyped, generation: u64) -> Option<Self> {
+        (!file.is_null()).then(|| Self::read(file, generation))
+    }
+
+    /// For code off the hot path.
+    #[inline(always)]
+    pub fn of_descriptor(fd: i32) -> Option<Self> {
+        Self::at(file_behind(fd), word!(control()?, generation).get())
+    }
+
+    #[inline(always)]
+    fn read(file: impl Structure, generation: u64) -> Self {
         let inode = file.follow(M::FileInode);
         let number: u64 = inode.get(M::InodeNumber);
-        let mut fingerprint = setting!(fingerprint_salt) ^ generation;
+        let mut fingerprint = mix(setting!(salt) ^ generation);
         let mut absorb = |value: u64| fingerprint = mix(fingerprint ^ value);
         absorb(number ^ u64::from(inode.get::<u32>(M::InodeGeneration)) << 32);
-        if inode.get::<u16>(M::InodeMode) & TYPE_MASK == TYPE_SOCKET {
-            let sock = event.untyped(file.get(M::FilePrivate)).follow(M::SocketSock);
+        let file_type = inode.get::<u16>(M::InodeMode) & TYPE_MASK;
+        let kind = if file_type == TYPE_SOCKET {
+            let sock = sock_of(file);
             absorb(sock.get::<u32>(M::SockPorts).into());
             absorb(sock.get(M::SockAddresses4));
+            if sock.get::<u16>(M::SockType) == SOCK_STREAM {
+                Kind::Stream
+            } else if (sock.get(M::SockFamily), sock.get(M::SockProtocol)) == (AF_NETLINK, NETLINK_AUDIT) {
+                Kind::Audit
+            } else {
+                Kind::Datagram
+            }
         } else {
             let dentry = file.follow(M::FileDentry);
-            absorb(
-                event.untyped(file.get(M::FileMount)).0 ^ event.untyped(dentry.get(M::DentryParent)).0.rotate_left(32),
-            );
+            absorb(file.follow(M::FileMount).address() ^ dentry.follow(M::DentryParent).address().rotate_left(32));
             absorb(dentry.get(M::DentryNameHash));
-        }
+            let is_stateless = setting!(folding) != 0 && file_type == TYPE_CHAR && {
+                let minor = inode.get::<u32>(M::InodeDevice) ^ 1 << 20;
+                minor < 32 && STATELESS_MINORS >> minor & 1 != 0
+            };
+            if is_stateless { Kind::Stateless } else { Kind::Ordinary }
+        };
         let device = inode.follow(M::InodeSuper).get(M::SuperDevice);
-        Self { device, inode: number, fingerprint: fingerprint | 1 }
+        Self { file: Untyped(file.address()), device, inode: number, fingerprint: fingerprint | 0x80, kind }
+    }
+
+    /// Its place in the tables that are kept by device and inode.
+    #[inline(always)]
+    pub fn slot(self) -> u32 {
+        (mix(self.inode ^ u64::from(self.device) << 32) % TABLE_SLOTS as u64) as u32
     }
 
     #[inline(always)]
-    fn slot(self) -> u32 {
-        (mix(self.inode ^ u64::from(self.device) << 32) % NAMED_SLOTS as u64) as u32
+    pub fn is_audit_socket(self) -> bool {
+        self.kind == Kind::Audit
     }
 
     #[inline(always)]
-    fn is_named(self) -> bool {
-        // SAFETY: a map value.
-        NAMED.get_ptr_mut(self.slot()).is_some_and(|named| unsafe { Word::new(named) }.get() == self.fingerprint)
+    pub fn is_datagram(self) -> bool {
+        matches!(self.kind, Kind::Datagram | Kind::Audit)
+    }
+
+    /// Whether what is written to it can never be read back. Known only when folding.
+    #[inline(always)]
+    pub fn is_stateless(self) -> bool {
+        self.kind == Kind::Stateless
+    }
+
+    /// A value that changes when data arrives, also from where no probe sees it. `None` if there is
+    /// no such value, so that every read may be of new data.
+    #[inline(always)]
+    pub fn arrivals(self) -> Option<u64> {
+        let arrivals = if self.is_stateless() { 1 } else { arrivals(self.file.0) };
+        (arrivals != 0).then_some(arrivals)
+    }
+
+    #[inline(always)]
+    pub fn is_watched_for(self, access: u32) -> bool {
+        if setting!(has_watches) == 0 || self.file.is_null() {
+            return false;
+        }
+        let known = slot_in(&WATCHED, self.slot()).map_or(0, |known| known.get());
+        let watched = if known >> 7 == self.fingerprint >> 7 {
+            known as u32
+        } else {
+            self.remember_watches(watches_for(self.file).rules())
+        };
+        watched & access != 0
+    }
+
+    #[inline(always)]
+    fn remember_watches(self, rules: u32) -> u32 {
+        if let Some(known) = slot_in(&WATCHED, self.slot()) {
+            known.set(self.fingerprint >> 7 << 7 | u64::from(rules & rule::ANY_ACCESS));
+        }
+        rules
     }
 }
 
+/// A socket's file that was opened with `O_PATH` has none, and then this reads as zeros.
 #[inline(always)]
-fn mix(value: u64) -> u64 {
-    let product = value.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ product >> 32
+fn sock_of(file: impl Structure) -> Untyped {
+    Untyped(file.follow(M::FilePrivate).address()).follow(M::SocketSock)
+}
+
+/// Zero for none.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn arrivals(file: u64) -> u64 {
+    let (file, inode) = (Untyped(file), Untyped(file).follow(M::FileInode));
+    let arrivals = match inode.get::<u16>(M::InodeMode) & TYPE_MASK {
+        TYPE_REGULAR | TYPE_BLOCK => {
+            inode.get::<u64>(M::InodeSize) << 30 ^ u64::from(inode.get::<u32>(M::InodeChanged))
+        }
+        TYPE_FIFO => file.follow(M::FilePrivate).get::<u32>(M::PipeHead).into(),
+        TYPE_SOCKET
+            if (sock_of(file).get(M::SockType), sock_of(file).get(M::SockProtocol)) == (SOCK_STREAM, IPPROTO_TCP) =>
+        {
+            sock_of(file).get::<u32>(M::TcpReceived).into()
+        }
+        _ => return 0,
+    };
+    arrivals | 1 << 63
 }
 
 impl Event {
-    /// The hot path: records the descriptor of a read or write by the current task.
+    /// Records the file of a read or write, with its name only if the log does not have that.
     #[inline(always)]
-    pub fn put_transfer_file(self, task: Typed, fd: i32, generation: u64) {
-        self.set_fd(fd);
-        let table = task.follow(M::TaskFiles).follow(M::FilesTable);
-        if fd as u32 >= table.get(M::TableSize) {
-            return;
-        }
-        let entry = Untyped(self.untyped(table.get(M::TableFiles)).0 + 8 * u64::from(fd as u32));
-        let file_type = setting!(file_type_id);
-        // A typed pointer saves a helper call for each member read.
-        let file = if file_type != 0 {
-            // Any structure that starts with a pointer will do to read the table's entry.
-            self.untyped(Typed::cast(entry.0, setting!(list_head_type_id)).get(M::ListNext))
+    pub fn put_open_file(self, file: OpenFile) {
+        if slot_in(&NAMED, file.slot()).is_some_and(|named| named.get() == file.fingerprint) {
+            self.set_file(file.device, file.inode);
         } else {
-            Untyped(entry.read())
-        };
-        if file.is_null() {
-            return;
-        }
-        let identity = if file_type != 0 {
-            Identity::of(self, Typed::cast(file.0, file_type), generation)
-        } else {
-            Identity::of(self, file, generation)
-        };
-        if identity.is_named() {
-            self.set_file(identity.device, identity.inode);
-        } else {
-            self.put_file(file);
+            self.put_file(file.file);
         }
     }
 
@@ -111,32 +218,40 @@ impl Event {
 /// The `struct file` behind a descriptor of the current task, or null.
 #[inline(always)]
 pub fn file_behind(fd: i32) -> Untyped {
+    Untyped(find_file(fd as u32))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_file(fd: u32) -> u64 {
     let table = Untyped::current_task().follow(M::TaskFiles).follow(M::FilesTable);
-    if fd as u32 >= table.get(M::TableSize) {
-        return Untyped(0);
-    }
-    Untyped(Untyped(table.get::<u64>(M::TableFiles) + 8 * u64::from(fd as u32)).read())
+    if fd >= table.get(M::TableSize) { 0 } else { Untyped(table.get::<u64>(M::TableFiles) + 8 * u64::from(fd)).read() }
 }
 
 event_function! {
     fn put_file(event, file: u64) -> u32 {
-        let (file, Some(control)) = (Untyped(file), control()) else {
+        let file = Untyped(file);
+        let Some(open) = control().and_then(|control| OpenFile::at(file, word!(control, generation).get())) else {
             return 0;
         };
-        if file.is_null() {
-            return 0;
+        event.set_file(open.device, open.inode);
+        scratch!(event, named_slot).set(open.slot().into());
+        scratch!(event, named_fingerprint).set(open.fingerprint);
+        if setting!(has_watches) != 0 {
+            let watches = watches_for(file);
+            open.remember_watches(watches.rules());
+            for mark in watches.marks() {
+                if mark != 0 {
+                    event.put_number(Field::Watch, mark.into());
+                }
+            }
         }
-        let identity = Identity::of(event, file, word!(control, generation).get());
-        event.set_file(identity.device, identity.inode);
-        scratch!(event, named_slot).set(identity.slot().into());
-        scratch!(event, named_fingerprint).set(identity.fingerprint);
 
         let inode = file.follow(M::FileInode);
         let mode: u16 = inode.get(M::InodeMode);
         if mode & TYPE_MASK == TYPE_SOCKET {
-            put_socket(event.index(), file.follow(M::FilePrivate).get(M::SocketSock));
+            put_socket(event.index(), sock_of(file).0);
         }
-        // A socket's file has a path too when it was opened with `O_PATH`.
         if event.put_path(Field::Path, file.at(M::FilePath)) & marks::DETACHED != 0 {
             event.put_number(Field::FsMagic, inode.follow(M::InodeSuper).get(M::SuperMagic));
         }

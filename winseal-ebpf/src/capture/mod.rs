@@ -1,6 +1,7 @@
 //! Turns kernel objects and syscall arguments into fields.
 
 pub mod arguments;
+pub mod audit;
 pub mod context;
 pub mod file;
 pub mod path;

@@ -4,7 +4,7 @@ use winseal_common::fields::{Field, MAX_TEXT_BYTES, marks};
 use winseal_common::offsets::Member as M;
 
 use crate::event::{Event, Memory, event_function, scratch};
-use crate::kernel::{Structure, Untyped, offset};
+use crate::kernel::{Structure, Untyped, offset, rolled};
 
 /// `NAME_MAX` and a NUL.
 const NAME_BYTES: usize = 256;
@@ -70,7 +70,7 @@ fn walk(event: Event, is_cgroup: bool) -> u8 {
 
 #[inline(always)]
 fn repeat(step: impl Fn() -> u32) -> u32 {
-    for _ in 0..STRIDE {
+    for _ in rolled(STRIDE) {
         let end = step();
         if end != GO_ON {
             return end;

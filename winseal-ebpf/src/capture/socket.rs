@@ -3,8 +3,9 @@
 use winseal_common::fields::{Field, marks};
 use winseal_common::offsets::Member as M;
 
+use crate::call::has_32_bit_pointers;
 use crate::event::{Event, Memory, event_function};
-use crate::kernel::{Structure, Untyped, has};
+use crate::kernel::{Structure, Untyped, has, read_user, rolled};
 
 const AF_UNIX: u16 = 1;
 const AF_INET: u16 = 2;
@@ -12,6 +13,9 @@ const AF_INET6: u16 = 10;
 
 /// The size of `sockaddr_storage`.
 const ADDRESS_BYTES: usize = 128;
+/// The kernel handles at most 1024 messages a call: two nested loops of this length.
+const MESSAGE_STRIDE: u32 = 32;
+const ROOM_FOR_THE_FILE: usize = 8 * ADDRESS_BYTES;
 
 event_function! {
     /// Appends the type and endpoints of a `struct sock`.
@@ -64,14 +68,73 @@ fn put_unix(event: Event, field: Field, sock: Untyped) {
     }
     let address = sock.follow(M::UnixAddress);
     if !address.is_null() {
-        put_address(event, field, Memory::Kernel, address.at(M::UnixAddressName).0, address.get(M::UnixAddressLength));
+        put_address(
+            event,
+            field as u8,
+            Memory::Kernel,
+            address.at(M::UnixAddressName).0,
+            address.get(M::UnixAddressLength),
+        );
+    }
+}
+
+event_function! {
+    pub fn put_caller_address(event, field: u32, address: u64, len: u32) -> u32 {
+        put_address(event, field as u8, Memory::User, address, len);
+        1
+    }
+}
+
+event_function! {
+    /// Appends the addresses of `count` messages, which are `mmsghdr`s or one `msghdr`.
+    pub fn put_message_addresses(event, first: u64, count: u32) -> u32 {
+        for stride in rolled(MESSAGE_STRIDE as usize) {
+            if put_stride_of_addresses(event.index(), first, stride * MESSAGE_STRIDE, count) == 0 {
+                break;
+            }
+        }
+        1
+    }
+}
+
+event_function! {
+    /// Returns 0 after the last message.
+    fn put_stride_of_addresses(event, first: u64, from: u32, count: u32) -> u32 {
+        for position in rolled(MESSAGE_STRIDE as usize) {
+            if from + position >= count || put_message_address(event.index(), first, from + position) == 0 {
+                return 0;
+            }
+        }
+        1
+    }
+}
+
+event_function! {
+    /// Returns 0 if the event is full.
+    fn put_message_address(event, first: u64, position: u32) -> u32 {
+        // An `mmsghdr` starts with the address and its length.
+        let (address, len) = if has_32_bit_pointers(event.abi()) {
+            let [address, len]: [u32; 2] = read_user(first + 32 * u64::from(position)).unwrap_or_default();
+            (address.into(), len)
+        } else {
+            let [address, len]: [u64; 2] = read_user(first + 64 * u64::from(position)).unwrap_or_default();
+            (address, len as u32)
+        };
+        if !event.has_room(ROOM_FOR_THE_FILE) {
+            if event.open_field(Field::Address as u8, 0) {
+                event.close_field(marks::CUT);
+            }
+            return 0;
+        }
+        put_address(event, Field::Address as u8, Memory::User, address, len);
+        1
     }
 }
 
 /// Appends a `sockaddr`, unless there is none.
 #[inline(always)]
-pub fn put_address(event: Event, field: Field, memory: Memory, address: u64, len: u32) {
-    if address != 0 && len != 0 && event.open_field(field as u8, ADDRESS_BYTES) {
+fn put_address(event: Event, field: u8, memory: Memory, address: u64, len: u32) {
+    if address != 0 && len != 0 && event.open_field(field, ADDRESS_BYTES) {
         let readable = event.append_bytes(memory, address, (len as usize).min(ADDRESS_BYTES));
         event.close_field(if readable { 0 } else { marks::UNREADABLE });
     }

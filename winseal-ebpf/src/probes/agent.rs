@@ -3,13 +3,17 @@
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use winseal_common::maps::{FIRST_CPU_CACHE, FRAME_BODY_AT, NOTE_CACHE, Priority, cache_count};
+use winseal_common::offsets::Member as M;
 use winseal_common::record::{MAX_BODY_BYTES, kind};
 
 use crate::atomic::word;
 use crate::cache::{Cache, flush};
+use crate::capture::file::file_behind;
 use crate::event::Event;
-use crate::kernel::{Untyped, now};
+use crate::fold::seal_all_counts;
+use crate::kernel::{Structure, Untyped, now, rolled};
 use crate::maps::{control, setting};
+use crate::rules::{key_of_inode, place_of};
 use crate::seal::seal;
 use crate::task::ids_of;
 
@@ -29,6 +33,25 @@ fn winseal_hello(_context: RawTracePointContext) -> i32 {
 #[raw_tracepoint]
 fn winseal_note(context: RawTracePointContext) -> i32 {
     seal_note(context.arg(0));
+    0
+}
+
+/// Says how the probes see the file behind the agent's descriptor in the argument.
+#[raw_tracepoint]
+fn winseal_place(context: RawTracePointContext) -> i32 {
+    let file = file_behind(context.arg::<u64>(0) as i32);
+    let (place, inode_key) = (place_of(file.follow(M::FileDentry)), key_of_inode(file.follow(M::FileInode)));
+    if let Some(control) = control() {
+        // SAFETY: a map value, of which only this program writes these fields.
+        unsafe { ((*control).place, (*control).inode_key) = (place, inode_key) };
+    }
+    0
+}
+
+/// Seals the counts of all folded repeats.
+#[raw_tracepoint]
+fn winseal_unfold(_context: RawTracePointContext) -> i32 {
+    seal_all_counts();
     0
 }
 
@@ -60,7 +83,7 @@ fn seal_note(body_bytes: u64) -> Option<()> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn sweep_group(first: u32, everything: u32) -> u32 {
-    for position in 0..GROUP {
+    for position in rolled(GROUP as usize) {
         if sweep_cache(first + position, everything) == 0 {
             break;
         }

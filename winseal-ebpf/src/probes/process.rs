@@ -3,19 +3,21 @@
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
+use winseal_common::calls::Class;
 use winseal_common::fields::{ARGV_PIECE_BYTES, Field, MAX_ARGV_PIECES, MAX_TEXT_BYTES, marks};
-use winseal_common::maps::{Priority, scope};
+use winseal_common::maps::{Control, Priority};
 use winseal_common::offsets::Member as M;
+use winseal_common::plan::traits;
 use winseal_common::record::kind;
 
 use crate::atomic::word;
+use crate::call::Call;
 use crate::capture::arguments::run_plan;
 use crate::capture::context::process_start;
-use crate::event::{Event, Memory, event_function};
-use crate::kernel::{Structure, Typed, Untyped};
+use crate::event::{Event, Ids, Memory, event_function};
+use crate::kernel::{Structure, Typed, Untyped, rolled};
 use crate::maps::{control, setting};
-use crate::probes::syscall::Call;
-use crate::task::{admit, follow, ids_of, state_of};
+use crate::task::{Thread, follow, ids_of, is_agent, pass_on_following, state_of};
 
 const SIGNAL_GROUP_EXIT: u32 = 0x4;
 
@@ -41,27 +43,30 @@ fn winseal_exit(_context: BtfTracePointContext) -> i32 {
 fn record_exec(binprm: Typed) -> Option<()> {
     let (task, control) = (Typed::current_task(), control()?);
     let parent_pid: u32 = task.follow(M::TaskParent).get(M::TaskPid);
-    if setting!(scope) == scope::COMMAND && u64::from(parent_pid) == word!(control, agent_pid).get() {
+    if setting!(by_descent) != 0 && is_agent(parent_pid, control) {
         follow(task);
     }
-    let ids = admit(task, control, Priority::Critical)?;
+    let ids = admit(control, Priority::Critical)?;
 
     let mm = Untyped::current_task().follow(M::TaskMm);
     let argv: u64 = mm.get(M::MmArgStart);
     let argv_bytes = mm.get::<u64>(M::MmArgEnd) - argv;
-    for piece in 1..MAX_ARGV_PIECES {
-        let offset = (piece * ARGV_PIECE_BYTES) as u64;
-        if offset < argv_bytes {
-            seal_more_argv(argv, offset, argv_bytes);
+    for piece in rolled(MAX_ARGV_PIECES - 1) {
+        let offset = u64::from(piece + 1) * ARGV_PIECE_BYTES as u64;
+        if offset >= argv_bytes || setting!(with_argv) == 0 {
+            break;
         }
+        seal_more_argv(argv, offset, argv_bytes);
     }
 
     let event = Event::start(kind::EXEC, 0, ids, Priority::Critical, 0)?;
-    event.put_file(event.untyped(binprm.get(M::BinprmFile)));
-    event.put_text(Field::Filename, Memory::Kernel, event.untyped(binprm.get(M::BinprmFilename)).0);
+    event.put_file(Untyped(binprm.follow(M::BinprmFile).address()));
+    event.put_text(Field::Filename, Memory::Kernel, binprm.follow(M::BinprmFilename).address());
     event.put_path(Field::Cwd, Untyped::current_task().follow(M::TaskFs).at(M::FsCwd));
-    event.put_number(Field::ArgvBytes, argv_bytes);
-    put_argv_piece(event.index(), argv, argv_bytes);
+    if setting!(with_argv) != 0 {
+        event.put_number(Field::ArgvBytes, argv_bytes);
+        put_argv_piece(event.index(), argv, argv_bytes);
+    }
     event.finish_cold(Priority::Critical);
     Some(())
 }
@@ -103,14 +108,12 @@ event_function! {
 fn record_fork(child: Typed) -> Option<()> {
     let (task, control) = (Typed::current_task(), control()?);
     // Before anything that can be lost: the child is followed whether or not this is recorded.
-    if setting!(scope) == scope::COMMAND && word!(state_of(task, false)?, followed).get() != 0 {
-        follow(child);
-    }
-    let ids = admit(task, control, Priority::Bulk)?;
+    pass_on_following(task, child);
+    let ids = admit(control, Priority::Bulk)?;
     let child_ids = ids_of(child);
     let event = start_in_call(kind::FORK, task, ids)?;
     event.put_number(Field::Child, child_ids.tid.into());
-    event.put_number(Field::ChildStart, process_start(event.untyped(child.0 as u64)));
+    event.put_number(Field::ChildStart, process_start(Untyped(child.address())));
     if child_ids.pid == ids.pid {
         event.put_number(Field::Thread, 1);
     }
@@ -125,7 +128,7 @@ fn record_exit() -> Option<()> {
     // Threads that end together can all find none left alive, so the first of them claims the end.
     let ends_process = signal.get::<u32>(M::SignalLive) == 0
         && state_of(task.follow(M::TaskLeader), false).is_none_or(|leader| word!(leader, exit_recorded).swap(1) == 0);
-    let ids = admit(task, control, Priority::Bulk)?;
+    let ids = admit(control, Priority::Bulk)?;
     let event = start_in_call(kind::EXIT, task, ids)?;
     let is_group_exit = signal.get::<u32>(M::SignalFlags) & SIGNAL_GROUP_EXIT != 0;
     let status: u32 = if is_group_exit { signal.get(M::SignalExitCode) } else { task.get(M::TaskExitCode) };
@@ -139,16 +142,22 @@ fn record_exit() -> Option<()> {
 
 /// Starts an event, with the name and arguments of the fork or exit call that led to it.
 #[inline(always)]
-fn start_in_call(kind: u16, task: Typed, ids: crate::event::Ids) -> Option<Event> {
+fn start_in_call(kind: u16, task: Typed, ids: Ids) -> Option<Event> {
     // SAFETY: `task` is the current task.
     let regs = Typed(unsafe { helpers::bpf_task_pt_regs(task.0.cast_mut().cast()) } as *const u8);
-    let call =
-        Call::current(task, regs).filter(|call| call.plan.traits & winseal_common::plan::traits::FAILURES_ONLY != 0);
-    let event = Event::start(kind, call.map_or(0, |call| call.abi), ids, Priority::Bulk, 0)?;
+    let call = Call::current(task, regs).filter(|call| call.has(traits::FAILURES_ONLY));
+    let event = Event::start(kind, call.map_or(0, Call::abi), ids, Priority::Bulk, 0)?;
     if let Some(call) = call {
         event.put_number(Field::Call, call.plan.kind.into());
         call.store_args(event);
         run_plan(event.index(), call.plan_index);
     }
     Some(event)
+}
+
+/// These probes are attached even with their class excluded, to follow a command's descendants.
+#[inline(always)]
+fn admit(control: *mut Control, priority: Priority) -> Option<Ids> {
+    (setting!(classes) & Class::Process.bit() != 0).then_some(())?;
+    Thread::admit(control, priority).map(|thread| thread.ids)
 }

@@ -2,23 +2,23 @@
 
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
-use winseal_common::maps::Priority;
+use winseal_common::maps::{Control, Priority};
 use winseal_common::offsets::Member as M;
-use winseal_common::plan::{PLANS_PER_ABI, Plan, SOCKETCALL_BASE, op, plan_index, traits};
-use winseal_common::record::Abi;
+use winseal_common::plan::{op, traits};
+use winseal_common::rules::rule;
 
 use crate::atomic::word;
-use crate::capture::arguments::run_plan;
-use crate::event::{Event, event_function, scratch};
-use crate::kernel::{Structure, Typed, read_user};
+use crate::call::{Call, argument};
+use crate::capture::arguments::{MAP_ANONYMOUS, run_plan};
+use crate::capture::audit::{auth_priority, find_auth_message, seal_auth_message};
+use crate::capture::file::OpenFile;
+use crate::event::Event;
+use crate::fold::{Repeat, Transfer, note_write};
+use crate::kernel::{Structure, Typed, Untyped};
 use crate::maps::{PLANS, control, setting};
-use crate::task::admit;
+use crate::task::Thread;
 
-/// `TS_COMPAT` in x86's `thread_info.status`.
-const X86_COMPAT: u32 = 0x2;
-/// `TIF_32BIT` in arm64's `thread_info.flags`.
-const ARM_COMPAT: u32 = 1 << 22;
-const X32_BIT: u32 = 0x4000_0000;
+const PROT_EXEC: u64 = 0x4;
 
 #[btf_tracepoint(function = "sys_exit")]
 fn winseal_syscall(context: BtfTracePointContext) -> i32 {
@@ -30,98 +30,123 @@ fn winseal_syscall(context: BtfTracePointContext) -> i32 {
 fn record_call(regs: Typed, ret: i64) -> Option<()> {
     let task = Typed::current_task();
     let call = Call::current(task, regs)?;
-    let ret = if call.is_32_bit && (ret as i32) < 0 && (ret as i32) > -4096 { i64::from(ret as i32) } else { ret };
-    if call.plan.traits & traits::FAILURES_ONLY != 0 && ret >= 0 {
+    let ret = call.result(ret);
+    if call.has(traits::FAILURES_ONLY) && ret >= 0 {
         return None;
     }
-    let priority = if call.plan.traits & traits::CRITICAL != 0 { Priority::Critical } else { Priority::Bulk };
     let control = control()?;
-    let ids = admit(task, control, priority)?;
-    let event = Event::start(call.plan.kind, call.abi, ids, priority, ret)?;
-
-    let has_steps = call.plan.steps[0].op != op::END;
-    let first_arg = if has_steps { call.store_args(event) } else { call.arg(M::RegsArg0, M::RegsCompatArg0) };
-    if call.plan.traits & traits::TRANSFER != 0 {
-        event.put_transfer_file(task, first_arg as i32, word!(control, generation).get());
+    let Some(thread) = Thread::select(task, control) else {
+        return note_unfolded_write(call, ret);
+    };
+    if call.has(traits::TRANSFER) {
+        record_transfer(call, thread, control, ret)
+    } else {
+        record_other(call, thread, control, ret)
     }
-    if has_steps {
+}
+
+/// Whoever writes, recorded or not, makes the next read of that file a new flow.
+#[inline(always)]
+fn note_unfolded_write(call: Call, ret: i64) -> Option<()> {
+    (setting!(folding) != 0 && call.has(traits::WRITES) && ret > 0).then(|| {
+        let destination = if call.has(traits::TWO_ENDED) { call.plan.steps[2].arg } else { 0 };
+        note_write_to(argument(call.plan_index, call.regs.address(), destination.into()) as u32);
+    })
+}
+
+/// The hot path.
+///
+/// It uses empty values where an `Option` would be usual: the compiler copies the missing contents
+/// of a `None` about, and the verifier refuses that.
+#[inline(always)]
+fn record_transfer(call: Call, thread: Thread, control: *mut Control, ret: i64) -> Option<()> {
+    let (fd, is_write) = (call.first_arg() as i32, call.has(traits::WRITES));
+    let file = OpenFile::behind(thread.task, fd, word!(control, generation).get()).unwrap_or(OpenFile::NONE);
+    if file.is_audit_socket() && call.has(traits::MAY_AUDIT) && ret > 0 {
+        record_auth(call, thread, control, ret);
+    }
+    let is_watched = file.is_watched_for(if is_write { rule::WRITE } else { rule::READ });
+    let mut repeat = Repeat::NEVER;
+    if setting!(folding) != 0 {
+        let transfer = Transfer { ids: thread.ids, kind: call.plan.kind, flags: call.abi(), fd, ret, is_write };
+        if call.has(traits::FOLDS) && !is_watched {
+            repeat = Repeat::of(transfer, file, word!(thread.state, version).get()).unwrap_or(Repeat::NEVER);
+        }
+        if is_write && ret > 0 {
+            note_write(file, thread.ids.tid);
+        }
+        if let Some(way) = repeat.try_fold(transfer, file, control) {
+            word!(thread.state, pending_folds).set(word!(thread.state, pending_folds).get() | way);
+            return Some(());
+        }
+    }
+    if call.has(traits::SILENT) || call.has(traits::IF_WATCHED) && !is_watched {
+        return None;
+    }
+
+    thread.prepare(control, Priority::Bulk, !is_write && ret > 0)?;
+    let event = Event::start(call.plan.kind, call.abi(), thread.ids, Priority::Bulk, ret)?;
+    event.set_fd(fd);
+    event.put_open_file(file);
+    if call.plan.steps[0].op != op::END {
+        call.store_args(event);
         run_plan(event.index(), call.plan_index);
     }
-    event.finish(control, priority);
-    Some(())
+    // A server on this host would otherwise be woken by the records of its own work, for ever.
+    event.finish(control, Priority::Bulk, thread.is_quiet()).then(|| repeat.arm())
 }
 
-/// The syscall that the current task is in.
-#[derive(Clone, Copy)]
-pub struct Call {
-    regs: Typed,
-    pub abi: u8,
-    is_32_bit: bool,
-    pub plan_index: u32,
-    pub plan: &'static Plan,
-}
-
-impl Call {
-    /// `None` for a call that is not recorded.
-    #[inline(always)]
-    pub fn current(task: Typed, regs: Typed) -> Option<Self> {
-        let mut number: u32 = regs.get(M::RegsNumber);
-        let compat_word: u32 = task.get(M::TaskCompatWord);
-        let (abi, is_32_bit) = if setting!(is_x86) == 0 {
-            if compat_word & ARM_COMPAT != 0 { (Abi::Arm, true) } else { (Abi::Aarch64, false) }
-        } else if compat_word & X86_COMPAT != 0 {
-            (Abi::I386, true)
-        } else if number & X32_BIT != 0 {
-            number &= !X32_BIT;
-            (Abi::X32, false)
-        } else {
-            (Abi::X86_64, false)
-        };
-        if number >= SOCKETCALL_BASE {
-            return None;
-        }
-        let mut index = plan_index(abi as u8, number);
-        let mut plan = PLANS.get(index)?;
-        if plan.traits & traits::SOCKETCALL != 0 {
-            let subcall = regs.get::<u64>(M::RegsCompatArg0) as u32;
-            if subcall >= PLANS_PER_ABI - SOCKETCALL_BASE {
-                return None;
-            }
-            index = plan_index(abi as u8, SOCKETCALL_BASE + subcall);
-            plan = PLANS.get(index)?;
-        }
-        (plan.kind != 0).then_some(Self { regs, abi: abi as u8, is_32_bit, plan_index: index, plan })
-    }
-
-    /// Puts the arguments where the plan's steps find them, and returns the first.
-    #[inline(always)]
-    pub fn store_args(self, event: Event) -> u64 {
-        scratch!(event, abi).set(self.abi.into());
-        scratch!(event, args[0]).set(self.arg(M::RegsArg0, M::RegsCompatArg0));
-        scratch!(event, args[1]).set(self.arg(M::RegsArg1, M::RegsCompatArg1));
-        scratch!(event, args[2]).set(self.arg(M::RegsArg2, M::RegsCompatArg2));
-        scratch!(event, args[3]).set(self.arg(M::RegsArg3, M::RegsCompatArg3));
-        scratch!(event, args[4]).set(self.arg(M::RegsArg4, M::RegsCompatArg4));
-        scratch!(event, args[5]).set(self.arg(M::RegsArg5, M::RegsCompatArg5));
-        if self.plan.traits & traits::ARGS_IN_MEMORY != 0 {
-            let is_socketcall = self.plan_index % PLANS_PER_ABI >= SOCKETCALL_BASE;
-            load_args_from_memory(event.index(), event.arg(is_socketcall.into()));
-        }
-        event.arg(0)
-    }
-
-    #[inline(always)]
-    fn arg(self, native: M, compat: M) -> u64 {
-        if self.is_32_bit { self.regs.get::<u64>(compat) & 0xffff_ffff } else { self.regs.get(native) }
+#[inline(always)]
+fn record_auth(call: Call, thread: Thread, control: *mut Control, bytes_sent: i64) {
+    let message = find_auth_message(call.plan_index, call.regs.address());
+    if message != 0 && thread.prepare(control, auth_priority(), false).is_some() {
+        seal_auth_message(message, bytes_sent as u32);
     }
 }
 
-event_function! {
-    fn load_args_from_memory(event, address: u64) -> u32 {
-        for position in 0..6 {
-            let value = read_user::<u32>(address + 4 * position as u64).unwrap_or(0);
-            scratch!(event, args[position]).set(value.into());
-        }
-        1
+#[inline(always)]
+fn record_other(call: Call, thread: Thread, control: *mut Control, ret: i64) -> Option<()> {
+    note_unfolded_write(call, ret);
+    if call.has(traits::SILENT)
+        || call.has(traits::IF_WATCHED | traits::IF_EXECUTABLE) && is_wanted(call.plan_index, call.regs.address()) == 0
+    {
+        return None;
     }
+    let priority = if call.has(traits::CRITICAL) { Priority::Critical } else { Priority::Bulk };
+    thread.prepare(control, priority, true)?;
+    let event = Event::start(call.plan.kind, call.abi(), thread.ids, priority, ret)?;
+    call.store_args(event);
+    run_plan(event.index(), call.plan_index);
+    event.finish_cold(priority).then_some(())
+}
+
+/// Whether a mapping, or a copy between two files, meets its plan's condition.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn is_wanted(plan_index: u32, regs: u64) -> u32 {
+    let Some(plan) = PLANS.get(plan_index) else {
+        return 0;
+    };
+    let arg = |position: u8| argument(plan_index, regs, position.into());
+    if plan.traits & traits::IF_EXECUTABLE != 0 {
+        return (arg(2) & PROT_EXEC != 0 || plan.traits & traits::OR_FILE_BACKED != 0 && arg(3) & MAP_ANONYMOUS == 0)
+            .into();
+    }
+    is_descriptor_watched(arg(plan.steps[0].arg) as u32, rule::READ)
+        | is_descriptor_watched(arg(plan.steps[2].arg) as u32, rule::WRITE)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn is_descriptor_watched(fd: u32, access: u32) -> u32 {
+    OpenFile::of_descriptor(fd as i32).is_some_and(|file| file.is_watched_for(access)).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn note_write_to(fd: u32) -> u32 {
+    if let Some(file) = OpenFile::of_descriptor(fd as i32) {
+        note_write(file, Untyped::current_task().get(M::TaskTid));
+    }
+    0
 }

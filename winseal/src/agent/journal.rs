@@ -6,11 +6,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tracing::{error, info};
+use winseal_common::fields::Field;
+use winseal_common::record::{flags, kind};
 
 use crate::agent::Options;
 use crate::agent::progress::Progress;
 use crate::kernel::frame::for_each_record;
 use crate::kernel::secret::{random, with_secrets};
+use crate::proto::container::{ContainerRef, container_of};
+use crate::proto::event::parse_body;
 use crate::proto::opening::{Announcement, Opening};
 use crate::proto::pack::Packer;
 use crate::proto::segment::{SegmentHeader, frame_kind};
@@ -38,6 +42,8 @@ pub struct Journal {
     /// Every number below this has been handed to the file system.
     written_below: u64,
     disk_is_full: bool,
+    /// The containers that the added contexts are in, for the caller to take.
+    pub containers_seen: Vec<ContainerRef>,
 }
 
 /// Work for another thread, since fsync can take far longer than a record may wait.
@@ -76,6 +82,7 @@ impl Journal {
             progress: Progress::new(),
             written_below: 0,
             disk_is_full: false,
+            containers_seen: Vec::new(),
         })
     }
 
@@ -88,6 +95,10 @@ impl Journal {
     pub fn add(&mut self, frames: &[u8]) -> Result<()> {
         let added = for_each_record(frames, |header, body, tag| {
             self.progress.insert(header.seq);
+            if matches!(header.kind, kind::CONTEXT | kind::PROCESS) && header.flags & flags::CONTINUED == 0 {
+                let cgroup = parse_body(body).and_then(|(_, fields)| fields.get(Field::Cgroup));
+                self.containers_seen.extend(cgroup.and_then(|cgroup| container_of(&cgroup.path())));
+            }
             self.packer.push(header, body, tag);
         });
         added.context("the kernel's caches hold something that no probe wrote")

@@ -1,6 +1,8 @@
 //! The agent: keeps the kernel supplied with keys, and moves sealed records to disk and to the server.
 
 mod command;
+mod containers;
+pub mod doctor;
 mod flushing;
 mod journal;
 mod keyring;
@@ -8,6 +10,7 @@ mod loss;
 mod progress;
 mod recorder;
 mod ship;
+mod snapshot;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -32,6 +35,8 @@ use crate::store::state::AgentFolder;
 pub struct Options {
     pub folder: PathBuf,
     pub host: String,
+    /// Where the host's files are, for the names of containers.
+    pub host_root: PathBuf,
     pub auditors: Vec<Recipient>,
     pub readers: Vec<Recipient>,
     pub selection: Selection,
@@ -61,6 +66,7 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
     let mut recorder = Recorder::start(probes, folder, spool, &options)?;
     inheritance.announce(recorder.opening());
     let (close, status) = if options.command.is_empty() {
+        snapshot::seal(&mut recorder, !options.selection.without_argv).await?;
         info!("recording as {}, run {}", options.host, recorder.opening().run);
         (close_for(&recorder.record_until(signals.next()).await?), 0)
     } else {

@@ -7,19 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokio::task::{JoinSet, yield_now};
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tracing::warn;
 use winseal_common::maps::{EPOCH_BITS, Priority};
 use winseal_common::record::MAX_BODY_BYTES;
 
 use crate::agent::Options;
+use crate::agent::containers::Containers;
 use crate::agent::flushing::Pacer;
 use crate::agent::journal::{Journal, Synced};
 use crate::agent::keyring::Keyring;
 use crate::agent::loss::LossWatch;
-use crate::kernel::Probes;
 use crate::kernel::clock::{Timer, WallClock};
 use crate::kernel::frame::for_each_record;
+use crate::kernel::{Probes, Snapshot};
 use crate::proto::note::{Close, Note, RunInfo};
 use crate::proto::opening::Opening;
 use crate::store;
@@ -29,6 +30,7 @@ use crate::store::state::AgentFolder;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
+const LAST_LOOKUP_TIME: Duration = Duration::from_secs(1);
 const CLOSE_TIME: Duration = Duration::from_secs(5);
 /// A smaller change in the clocks' distance is noise in measuring it.
 const CLOCK_STEP_NS: u64 = 50_000;
@@ -39,6 +41,7 @@ pub struct Recorder {
     journal: Journal,
     pacer: Pacer,
     loss: LossWatch,
+    containers: Containers,
     clock: WallClock,
     info: RunInfo,
     /// Notes that wait for a key.
@@ -62,7 +65,7 @@ impl Recorder {
     /// Opens the run, loads its keys and attaches the probes.
     pub fn start(probes: Probes, folder: AgentFolder, spool: Option<Arc<Spool>>, options: &Options) -> Result<Self> {
         let clock = WallClock::open();
-        let info = run_info(options, clock.offset())?;
+        let info = run_info(options, &probes, clock.offset())?;
         let (keyring, journal) = Keyring::open_run(&folder, &options.host, &options.auditors, |opening| {
             Journal::create(opening, options, spool)
         })?;
@@ -72,6 +75,7 @@ impl Recorder {
             journal,
             pacer: Pacer::new(options.flushing),
             loss: LossWatch::default(),
+            containers: Containers::new(options.host_root.clone()),
             clock,
             info,
             unsealed: VecDeque::new(),
@@ -94,6 +98,15 @@ impl Recorder {
         self.journal.opening()
     }
 
+    pub fn note(&mut self, note: Note) -> Result<()> {
+        self.unsealed.push_back(note);
+        self.seal_notes()
+    }
+
+    pub fn snapshot(&mut self, pass: Snapshot) -> Result<std::fs::File> {
+        Ok(self.probes.snapshot(pass)?)
+    }
+
     pub async fn record_until<T>(&mut self, stop: impl Future<Output = T>) -> Result<T> {
         let (mut stop, timer) = (pin!(stop), Timer::new()?);
         let mut tick = interval(HEARTBEAT_INTERVAL);
@@ -106,7 +119,11 @@ impl Recorder {
             tokio::select! {
                 biased;
                 stopped = &mut stop => return Ok(stopped),
-                _ = tick.tick() => self.start_sync(),
+                _ = tick.tick() => {
+                    self.probes.unfold()?;
+                    self.start_sync();
+                }
+                Some(note) = self.containers.next_learnt() => self.unsealed.push_back(note),
                 Some(synced) = self.sync.join_next() => {
                     let durable = self.journal.synced(synced??);
                     if next != Next::DiskSpace {
@@ -124,6 +141,10 @@ impl Recorder {
     pub async fn close(mut self, close: Close) -> Result<()> {
         let deadline = Instant::now() + CLOSE_TIME;
         self.probes.detach();
+        while self.probes.unfold()? {
+            self.round()?;
+            pause_until(deadline).await?;
+        }
         // A probe that is still running is past the end of the run, but must not take a number.
         while !self.loss.is_open() && !self.probes.shared.arm_loss_marker(false) {
             self.collect_loss_marker(Instant::now())?;
@@ -140,6 +161,11 @@ impl Recorder {
             };
             self.journal.add(&frames)?;
             self.journal.write()?;
+        }
+        self.settle(deadline).await?;
+        self.containers.hurry();
+        while let Ok(Some(note)) = timeout(LAST_LOOKUP_TIME, self.containers.next_learnt()).await {
+            self.unsealed.push_back(note);
         }
         self.settle(deadline).await?;
 
@@ -214,7 +240,7 @@ impl Recorder {
             Next::Nothing
         } else if is_busy || !self.pacer.try_sleep(&self.probes.shared) {
             Next::Nap
-        } else if self.drain()? {
+        } else if self.drain()? || !self.journal.containers_seen.is_empty() {
             // Flushed, without a wake-up, just before the probes learnt that we sleep.
             Next::Nothing
         } else {
@@ -240,6 +266,8 @@ impl Recorder {
             self.info.clock_offset = offset;
             self.unsealed.push_back(Note::Clock { clock_offset: offset });
         }
+        self.unsealed
+            .extend(self.journal.containers_seen.drain(..).filter_map(|container| self.containers.notice(container)));
         self.collect_loss_marker(now)?;
         // The next marker needs a key whatever happens, and notes leave it one.
         let shared = &self.probes.shared;
@@ -274,6 +302,9 @@ impl Recorder {
         {
             self.journal.add(&frame)?;
             self.unsealed.pop_front();
+            if self.journal.block_is_full() {
+                self.journal.write()?;
+            }
         }
         Ok(())
     }
@@ -297,8 +328,8 @@ impl Recorder {
     /// Repeats what a reader needs, so that the segment can be read after older ones have expired.
     fn begin_segment(&mut self) -> Result<()> {
         self.journal.announce(self.keyring.loaded());
-        self.unsealed.push_back(Note::Run(Box::new(self.info.clone())));
-        self.seal_notes()?;
+        self.containers.begin_segment();
+        self.note(Note::Run(Box::new(self.info.clone())))?;
         self.probes.shared.next_generation();
         Ok(())
     }
@@ -320,7 +351,7 @@ async fn pause_until(deadline: Instant) -> Result<()> {
     Ok(())
 }
 
-fn run_info(options: &Options, clock_offset: i64) -> Result<RunInfo> {
+fn run_info(options: &Options, probes: &Probes, clock_offset: i64) -> Result<RunInfo> {
     let machine = Machine::this();
     let info = RunInfo {
         clock_offset,
@@ -331,6 +362,8 @@ fn run_info(options: &Options, clock_offset: i64) -> Result<RunInfo> {
         auditors: options.auditors.iter().map(ToString::to_string).collect(),
         readers: options.readers.iter().map(ToString::to_string).collect(),
         policy: options.policy.clone(),
+        watches: probes.watches.clone(),
+        map_ids: probes.map_ids.clone(),
     };
     // Some room is left for the clock's offset to grow.
     let fits = Note::Run(Box::new(info.clone())).encode().len() + 32 <= MAX_BODY_BYTES;

@@ -2,9 +2,11 @@
 
 mod config;
 mod diagnostics;
+mod doctor;
 mod keygen;
 mod reading;
 mod run;
+mod selection;
 mod serve;
 mod show;
 mod units;
@@ -26,6 +28,8 @@ enum Command {
     Keygen(keygen::Args),
     /// Record a command, cgroups or the whole host
     Run(Box<run::Args>),
+    /// Check whether `run` would work here with the same options, and say how to mend what would not
+    Doctor(Box<run::Args>),
     /// Take agents' logs over SSH and store them, append-only
     Serve(serve::Args),
     /// Say whether a log is whole, and where it is not
@@ -42,7 +46,7 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch() -> Result<u8> {
-    let matches = config::with_defaults(Command::command(), &["run", "serve"])?.get_matches();
+    let matches = config::with_defaults(Command::command(), &["run", "doctor", "serve"])?.get_matches();
     let command = Command::from_arg_matches(&matches)?;
     diagnostics::start(match &command {
         Command::Run(args) => args.is_service(),
@@ -51,8 +55,14 @@ fn dispatch() -> Result<u8> {
     match command {
         Command::Keygen(args) => keygen::run(&args),
         Command::Run(args) => run::run(*args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Show(args) => show::run(&args),
     }
+}
+
+/// A choice as it is written on the command line.
+fn name_of(choice: &impl clap::ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use crate::agent::{self, FlushPolicy, Flushing};
-use crate::cli::units;
-use crate::kernel::{self, Scope, Selection, cgroup};
+use crate::cli::{name_of, selection, units};
+use crate::kernel::{self, Selection};
 use crate::proto::text::{MAX_HOST_NAME_BYTES, is_host_name};
 use crate::ssh::Remote;
 use crate::ssh::client::Client;
@@ -35,9 +35,12 @@ pub struct Args {
     /// The host's name in the log [default: its host name]
     #[arg(long, value_name = "HOST")]
     name: Option<String>,
-    /// Record only this cgroup v2 subtree. Repeat for several
-    #[arg(long, value_name = "PATH")]
-    cgroup: Vec<PathBuf>,
+    /// Where the host's /var and /run are, in which runtimes keep the names of containers
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    host_root: PathBuf,
+
+    #[command(flatten)]
+    selection: selection::Args,
 
     /// The server to stream the log to
     #[arg(long, value_name = "ssh://USER@HOST:PORT", help_heading = "Server")]
@@ -66,7 +69,7 @@ pub struct Args {
     segment_size: u64,
 
     /// Record only this command and its descendants, and exit with its status
-    #[arg(last = true)]
+    #[arg(last = true, help_heading = "Arguments")]
     command: Vec<OsString>,
 }
 
@@ -84,8 +87,12 @@ enum Flush {
 }
 
 pub fn run(args: Args) -> Result<u8> {
-    let folder = args.dir.clone().unwrap_or_else(|| if args.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into());
-    let mut options = args.options(folder.clone())?;
+    let mut options = args.options()?;
+    ensure!(
+        !options.auditors.is_empty() || !args.is_service(),
+        "--auditor is needed, or nobody could read the log: run `winseal keygen --out FILE` on another machine, and give the public key that it prints"
+    );
+    let folder = options.folder.clone();
     let server = args.server()?;
     kernel::check_privileges()?;
     let made_key = options.auditors.is_empty().then(|| key_beside(&folder));
@@ -116,12 +123,13 @@ impl Args {
         self.command.is_empty()
     }
 
-    fn options(&self, folder: PathBuf) -> Result<agent::Options> {
+    pub fn options(&self) -> Result<agent::Options> {
         let (auditors, readers) = (recipients("--auditor", &self.auditor)?, recipients("--reader", &self.reader)?);
         ensure!(
-            !auditors.is_empty() || !self.is_service(),
-            "--auditor is needed, or nobody could read the log: run `winseal keygen --out FILE` on another machine, and give the public key that it prints"
+            self.is_service() || self.selection.cgroup.is_empty(),
+            "--cgroup and a command each say what to record; give one of them"
         );
+        ensure!(self.host_root.is_dir(), "--host-root {} is not a folder; check the path", self.host_root.display());
         ensure!(
             auditors.len() + readers.len() <= MAX_RECIPIENTS,
             "there can be at most {MAX_RECIPIENTS} auditors and readers; give fewer"
@@ -142,14 +150,19 @@ impl Args {
         };
         let flushing = Flushing { policy, cache_age: self.cache_age, sweep_interval: self.sweep_interval };
         Ok(agent::Options {
-            folder,
+            folder: self
+                .dir
+                .clone()
+                .unwrap_or_else(|| if self.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into()),
+            host_root: self.host_root.clone(),
             host: self.host()?,
             auditors,
             readers,
             selection: Selection {
-                scope: self.scope()?,
+                by_descent: !self.is_service(),
                 cache_age: self.cache_age,
                 community_flush: flushing.has_community(),
+                ..self.selection.selection()?
             },
             flushing,
             policy: self.sealed_policy(),
@@ -169,18 +182,7 @@ impl Args {
         Ok(name)
     }
 
-    fn scope(&self) -> Result<Scope> {
-        Ok(match (self.cgroup.is_empty(), self.command.is_empty()) {
-            (true, true) => Scope::Host,
-            (true, false) => Scope::Command,
-            (false, true) => {
-                Scope::Cgroups(self.cgroup.iter().map(|path| cgroup::id_of(path)).collect::<Result<_, _>>()?)
-            }
-            (false, false) => bail!("--cgroup and a command each say what to record; give one of them"),
-        })
-    }
-
-    fn server(&self) -> Result<Option<Client>> {
+    pub fn server(&self) -> Result<Option<Client>> {
         match (&self.remote, &self.ssh_key, &self.known_hosts) {
             (Some(remote), Some(key), Some(known_hosts)) => Ok(Some(Client::new(remote.clone(), key, known_hosts)?)),
             (Some(_), ..) => {
@@ -194,20 +196,19 @@ impl Args {
     fn sealed_policy(&self) -> BTreeMap<String, Value> {
         let scope = if !self.is_service() {
             "command"
-        } else if self.cgroup.is_empty() {
+        } else if self.selection.cgroup.is_empty() {
             "host"
         } else {
             "cgroup"
         };
         let policy = [
             ("scope", json!(scope)),
-            ("cgroup", json!(self.cgroup.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>())),
             ("remote", json!(self.remote.as_ref().map(ToString::to_string))),
-            ("flush", json!(self.flush.to_possible_value().as_ref().map(|value| value.get_name()))),
+            ("flush", name_of(&self.flush).into()),
             ("cache_age_ns", json!(self.cache_age.as_nanos() as u64)),
             ("sweep_interval_ns", json!(self.sweep_interval.as_nanos() as u64)),
         ];
-        policy.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        policy.into_iter().chain(self.selection.sealed_policy()).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }
 

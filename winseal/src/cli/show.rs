@@ -7,6 +7,7 @@ use tracing::warn;
 
 use crate::cli::reading;
 use crate::inspect;
+use crate::inspect::decode::{Event, EventStream};
 use crate::inspect::print::{self, Printer};
 
 /// What a shell reports for a program that SIGPIPE ended. The rest of the log was not checked.
@@ -37,8 +38,11 @@ pub fn run(args: &Args) -> Result<u8> {
         Format::Text => print::Format::Text,
         Format::Json => print::Format::Json,
     };
-    let mut printer = Printer::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()), format, args.all);
-    let shown = inspect::verify(&args.log.request(true)?, Some(&mut printer))
+    let mut printer = Printer::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()), format);
+    let mut events = EventStream::new(
+        |run: &_, event: &Event| if event.is_internal && !args.all { Ok(()) } else { printer.print(run, event) },
+    );
+    let shown = inspect::verify(&args.log.request(true)?, Some(&mut events))
         .and_then(|report| Ok(printer.flush().map(|()| report)?));
     let report = match shown {
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {

@@ -14,6 +14,10 @@ pub trait Sink {
 
     /// The body is whole, however many records it took.
     fn event(&mut self, header: &Header, body: &[u8]) -> io::Result<()>;
+
+    fn end_run(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -289,6 +289,7 @@ impl Checker<'_, '_> {
     fn finish(mut self, circumstances: Circumstances, unended: &[String]) -> Result<(RunSummary, Vec<Finding>)> {
         if let Some(sink) = &mut self.sink {
             self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, *sink))?;
+            sink.end_run()?;
         }
         let (is_closed, is_live) = (self.ledger.is_closed(), self.ledger.live_until(circumstances).is_some());
         for (damage, time) in self.damage {

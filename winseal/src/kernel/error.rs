@@ -28,6 +28,8 @@ pub enum Error {
     Rejected { program: &'static str, reason: String },
     #[error("cannot use cgroup {}: {reason}", path.display())]
     Cgroup { path: PathBuf, reason: String },
+    #[error("cannot watch or filter {}: {reason}; check the path", path.display())]
+    Path { path: PathBuf, reason: String },
     #[error("cannot lock keys in memory ({0}) and swap is on; raise the memlock limit to 1 MiB, or grant CAP_IPC_LOCK")]
     NoLockedMemory(io::Error),
     #[error("cannot {action}")]
@@ -62,6 +64,7 @@ pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
             && !line.starts_with("processed ")
             && !line.starts_with("verification time")
             && !line.starts_with("stack depth")
+            && !line.starts_with("subprog ")
     });
     match reason.unwrap_or("it gave no reason") {
         reason if reason.contains("bpf_probe_read_kernel") => Error::Lockdown,

@@ -1,60 +1,60 @@
 //! Fits the embedded eBPF object to the running kernel, and loads it.
 
-use std::time::Duration;
-
-use aya::maps::HashMap;
-use aya::programs::{BtfTracePoint, ProgramError, RawTracePoint};
+use aya::programs::{BtfTracePoint, Iter, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
-use winseal_common::maps::{MAX_CPUS, RDONLY_CAST_PLACEHOLDER, Settings, cache_count, scope};
+use winseal_common::calls::Class;
+use winseal_common::maps::{MAX_CPUS, RDONLY_CAST_PLACEHOLDER, Settings, UidRule, cache_count};
 use winseal_common::offsets::{ABSENT, SOURCES};
 
 use crate::kernel::btf::{self, Btf};
 use crate::kernel::error::{Error, check_privileges, from_verifier_log};
 use crate::kernel::secret::random;
+use crate::kernel::selection::{Preset, Selection, rules_in};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 
-/// Each program that gets attached, and its tracepoint.
-pub const TRACEPOINTS: [(&str, &str); 4] = [
+/// The programs that are always attached, and their tracepoints.
+const TRACEPOINTS: [(&str, &str); 4] = [
     ("winseal_fork", "sched_process_fork"),
     ("winseal_exec", "sched_process_exec"),
     ("winseal_exit", "sched_process_exit"),
     ("winseal_syscall", "sys_exit"),
 ];
 
+/// Those that are attached if their class is recorded and the kernel has the feature at all.
+const OPTIONAL_TRACEPOINTS: [(&str, Class, &[&str]); 2] = [
+    ("winseal_module", Class::Kernel, &["module_load"]),
+    ("winseal_uring", Class::IoUring, &["io_uring_submit_req", "io_uring_submit_sqe"]),
+];
+
 pub const HELLO: &str = "winseal_hello";
 pub const NOTE: &str = "winseal_note";
 pub const SWEEP: &str = "winseal_sweep";
+pub const PLACE: &str = "winseal_place";
+pub const UNFOLD: &str = "winseal_unfold";
+pub const TASKS: &str = "winseal_tasks";
+pub const FILES: &str = "winseal_files";
 
-/// What the probes record, and when they flush.
-#[derive(Clone, Debug, Default)]
-pub struct Selection {
-    pub scope: Scope,
-    pub cache_age: Duration,
-    pub community_flush: bool,
+pub struct Loaded {
+    pub ebpf: Ebpf,
+    pub settings: Settings,
+    /// The programs to attach. None is attached yet.
+    pub tracers: Vec<&'static str>,
 }
 
-#[derive(Clone, Debug, Default)]
-pub enum Scope {
-    #[default]
-    Host,
-    /// The subtrees of the cgroups with these ids.
-    Cgroups(Vec<u64>),
-    /// This process's children from their exec on, and their descendants.
-    Command,
+pub fn check_btf() -> Result<(), Error> {
+    offsets(&parse_btf(&read_btf()?)?).map(drop)
 }
 
-/// Returns the loaded programs, none of them attached, and the number of caches.
-pub fn load(selection: &Selection) -> Result<(Ebpf, u32), Error> {
+pub fn load(selection: &Selection) -> Result<Loaded, Error> {
     check_privileges()?;
-    let btf_bytes = std::fs::read(btf::PATH).map_err(Error::NoBtf)?;
-    let btf = Btf::parse(&btf_bytes).map_err(|_| Error::BadBtf)?;
+    let btf_bytes = read_btf()?;
+    let btf = parse_btf(&btf_bytes)?;
     let aya_btf = aya::Btf::parse(&btf_bytes, Endianness::default()).map_err(|_| Error::BadBtf)?;
-    if btf.function_id("bpf_task_pt_regs").is_none() {
-        return Err(Error::Unsupported("bpf_task_pt_regs helper"));
-    }
 
     let mut settings = settings(selection)?;
+    // Before Linux 6.0, which gave requests this member, the ring came first.
+    settings.uring_request_arg = btf.offset_of("io_kiocb.cmd").is_none().into();
     let mut object = OBJECT.to_vec();
     if let (Some(cast), Some(file), Some(list_head)) =
         (btf.function_id("bpf_rdonly_cast"), btf.struct_id("file", "f_inode"), btf.struct_id("list_head", "next"))
@@ -62,35 +62,49 @@ pub fn load(selection: &Selection) -> Result<(Ebpf, u32), Error> {
         link_rdonly_cast(&mut object, cast);
         (settings.file_type_id, settings.list_head_type_id) = (file, list_head);
     }
-    let caches = cache_count(settings.possible_cpus);
     let mut ebpf = EbpfLoader::new()
         .btf(Some(&aya_btf))
         .allow_unsupported_maps()
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
         .override_global("OFFSETS", offsets(&btf)?.as_slice(), true)
-        .map_max_entries("CACHES", caches)
+        .map_max_entries("CACHES", cache_count(settings.possible_cpus))
         .load(&object)
         .map_err(Error::during("create the BPF maps"))?;
 
-    for name in [HELLO, NOTE, SWEEP] {
+    for name in [HELLO, PLACE, NOTE, SWEEP].into_iter().chain((settings.folding != 0).then_some(UNFOLD)) {
         program::<RawTracePoint>(&mut ebpf, name).load().map_err(|error| load_error(name, error))?;
     }
-    for (name, tracepoint) in TRACEPOINTS {
-        if !btf.has_tracepoint(tracepoint) {
-            return Err(Error::Unsupported("syscall and scheduler tracepoints (CONFIG_FTRACE_SYSCALLS)"));
-        }
+    // A command has no past to take a snapshot of.
+    for (name, target) in [(TASKS, "task"), (FILES, "task_file")].into_iter().filter(|_| !selection.by_descent) {
+        program::<Iter>(&mut ebpf, name).load(target, &aya_btf).map_err(|error| load_error(name, error))?;
+    }
+    let optional = OPTIONAL_TRACEPOINTS.into_iter().filter(|(_, class, _)| selection.records(*class));
+    let optional = optional.filter_map(|(name, _, spellings)| {
+        Some((name, *spellings.iter().find(|spelling| btf.has_tracepoint(spelling))?))
+    });
+    let mut tracers = Vec::new();
+    for (name, tracepoint) in TRACEPOINTS.into_iter().chain(optional) {
         program::<BtfTracePoint>(&mut ebpf, name)
             .load(tracepoint, &aya_btf)
             .map_err(|error| load_error(name, error))?;
+        tracers.push(name);
     }
-    if let Scope::Cgroups(ids) = &selection.scope {
-        let mut listed = HashMap::<_, u64, u32>::try_from(ebpf.map_mut("CGROUPS").expect("the object has this map"))
-            .expect("a hash map");
-        ids.iter()
-            .try_for_each(|id| listed.insert(id, 1, 0))
-            .map_err(Error::during("list the cgroups (at most 1024)"))?;
+    Ok(Loaded { ebpf, settings, tracers })
+}
+
+fn read_btf() -> Result<Vec<u8>, Error> {
+    std::fs::read(btf::PATH).map_err(Error::NoBtf)
+}
+
+fn parse_btf(bytes: &[u8]) -> Result<Btf<'_>, Error> {
+    let btf = Btf::parse(bytes).map_err(|_| Error::BadBtf)?;
+    if btf.function_id("bpf_task_pt_regs").is_none() {
+        return Err(Error::Unsupported("bpf_task_pt_regs helper"));
     }
-    Ok((ebpf, caches))
+    if !TRACEPOINTS.iter().all(|(_, tracepoint)| btf.has_tracepoint(tracepoint)) {
+        return Err(Error::Unsupported("syscall and scheduler tracepoints"));
+    }
+    Ok(btf)
 }
 
 pub fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> &'a mut P
@@ -103,19 +117,26 @@ where
 fn settings(selection: &Selection) -> Result<Settings, Error> {
     let cpus =
         aya::util::nr_cpus().map_err(|(_, error)| Error::during("count the CPUs in /sys/devices/system/cpu")(error))?;
-    Ok(Settings {
+    let mut settings = Settings {
         cache_age_ns: selection.cache_age.as_nanos() as u64,
-        fingerprint_salt: u64::from_le_bytes(random()),
+        salt: u64::from_le_bytes(random()),
         possible_cpus: (cpus as u32).min(MAX_CPUS),
         community_flush: selection.community_flush.into(),
-        scope: match selection.scope {
-            Scope::Host => scope::HOST,
-            Scope::Cgroups(_) => scope::CGROUPS,
-            Scope::Command => scope::COMMAND,
-        },
         is_x86: cfg!(target_arch = "x86_64").into(),
+        by_descent: selection.by_descent.into(),
+        classes: Class::ALL.iter().filter(|class| selection.records(**class)).map(|class| class.bit()).sum(),
+        with_argv: (!selection.without_argv).into(),
+        folding: (selection.preset == Preset::Provenance).into(),
+        has_watches: (!selection.watches.is_empty()).into(),
+        cgroup_rules: rules_in(&selection.cgroups),
+        exe_rules: rules_in(&selection.executables),
+        uid_rule_kinds: rules_in(&selection.uids),
         ..Settings::default()
-    })
+    };
+    for (slot, (effect, uids)) in settings.uid_rules.iter_mut().zip(&selection.uids) {
+        *slot = UidRule { lowest: *uids.start(), highest: *uids.end(), rule: effect.rule() };
+    }
+    Ok(settings)
 }
 
 fn offsets(btf: &Btf) -> Result<Vec<u32>, Error> {

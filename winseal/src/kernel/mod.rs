@@ -8,7 +8,9 @@ pub mod frame;
 mod load;
 mod plans;
 mod probes;
+mod rules;
 pub mod secret;
+mod selection;
 pub mod shared;
 pub mod signal;
 
@@ -19,11 +21,19 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use error::{Error, check_privileges};
-pub use load::{Scope, Selection};
-pub use probes::Probes;
+pub use load::check_btf;
+pub use probes::{Probes, Snapshot};
+pub use selection::{Effect, Preset, Selection, Watch};
 
 /// Lets tokio wait for something that owns one descriptor for its whole life.
 fn watch_readable<T: AsRawFd>(owner: T) -> io::Result<AsyncFd<T>> {
     // SAFETY: the callers here pass a timer or a ring buffer, whose descriptor stays open and the same.
     Ok(unsafe { AsyncFd::register_with_interest(owner, Interest::READABLE) }?)
+}
+
+/// Only there do the pids in /proc, and the kernel's iterators, cover the whole host.
+pub fn is_in_host_pid_namespace() -> bool {
+    /// `PROC_PID_INIT_INO`: the same on every kernel.
+    const HOST_NAMESPACE: u64 = 0xefff_fffc;
+    rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|namespace| namespace.st_ino == HOST_NAMESPACE)
 }

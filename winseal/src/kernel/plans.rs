@@ -1,8 +1,12 @@
-//! Turns the table of calls into a plan for each syscall number.
+//! Turns the table of calls and the operator's choices into a plan for each syscall number.
 
-use winseal_common::calls::{CALLS, Call};
-use winseal_common::plan::{PLAN_COUNT, Plan, SOCKETCALL_BASE, plan_index, traits};
-use winseal_common::record::Abi;
+use winseal_common::calls::{CALLS, Class};
+use winseal_common::fields::Field;
+use winseal_common::plan::{PLAN_COUNT, Plan, SOCKETCALL_BASE, Step, op, plan_index, traits};
+use winseal_common::record::{Abi, kind};
+use winseal_common::uring::{self, URING_ABI};
+
+use crate::kernel::selection::{Preset, Selection};
 
 /// x32 shares x86-64's numbers, except for calls that take structures with pointers in them.
 const X32_FIRST_OWN_NUMBER: u32 = 512;
@@ -15,26 +19,95 @@ const X32_OWN_CALLS: &str = "rt_sigaction rt_sigreturn ioctl readv writev recvfr
 const SOCKETCALLS: &str = "socket bind connect listen accept getsockname getpeername socketpair send recv sendto \
     recvfrom shutdown setsockopt getsockopt sendmsg recvmsg accept4 recvmmsg sendmmsg";
 
-pub fn build() -> Vec<Plan> {
+pub fn build(selection: &Selection) -> Vec<Plan> {
     let mut plans = vec![Plan::default(); PLAN_COUNT];
     for abi in Abi::ALL {
         for (number, name) in numbers(abi) {
             let plan = &mut plans[plan_index(abi as u8, number) as usize];
             if name == "socketcall" {
                 plan.traits = traits::SOCKETCALL;
-            } else if let Some(call) = CALLS.iter().find(|call| call.name == name) {
-                *plan = plan_for(call);
+            } else if let Some(call) = CALLS.iter().find(|call| call.name == modern_name(name)) {
+                *plan = select(new_plan(call.kind, call.traits, call.steps), call.class, selection);
+                if matches!(abi, Abi::I386 | Abi::Arm) {
+                    adapt_to_32_bits(plan, abi, name);
+                }
                 plan.traits |= if number >= SOCKETCALL_BASE { traits::ARGS_IN_MEMORY } else { 0 };
             }
         }
     }
+    for opcode in 0..=u8::MAX {
+        let (traits, steps) = uring::capture(uring::op_name(opcode.into()).unwrap_or_default());
+        plans[plan_index(URING_ABI, opcode.into()) as usize] =
+            select(new_plan(kind::URING_OP, traits, steps), Class::IoUring, selection);
+    }
     plans
 }
 
-fn plan_for(call: &Call) -> Plan {
-    let mut plan = Plan { kind: call.kind, traits: call.traits, ..Plan::default() };
-    plan.steps[..call.steps.len()].copy_from_slice(call.steps);
+fn new_plan(kind: u16, traits: u16, steps: &[Step]) -> Plan {
+    let mut plan = Plan { kind, traits, ..Plan::default() };
+    plan.steps[..steps.len()].copy_from_slice(steps);
     plan
+}
+
+fn select(mut plan: Plan, class: Class, selection: &Selection) -> Plan {
+    let is_folding = selection.preset == Preset::Provenance;
+    let is_dropped = selection.preset == Preset::Security && plan.traits & (traits::TRANSFER | traits::TWO_ENDED) != 0;
+    let is_silent = !selection.records(class) || is_dropped && selection.watches.is_empty();
+    for (bits, applies) in [
+        (traits::IF_EXECUTABLE, selection.preset != Preset::Full),
+        (traits::FOLDS, is_folding && !is_silent),
+        (traits::MAY_AUDIT, selection.records(Class::Auth)),
+    ] {
+        plan.traits &= if applies { u16::MAX } else { !bits };
+    }
+    if !is_silent {
+        plan.traits |= if is_dropped { traits::IF_WATCHED } else { 0 };
+    } else if plan.traits & traits::MAY_AUDIT != 0 || is_folding && plan.traits & traits::WRITES != 0 {
+        plan.traits |= traits::SILENT;
+    } else {
+        plan = Plan::default();
+    }
+    plan
+}
+
+/// 32-bit ABIs have several numbers for one call, which all appear under its 64-bit name.
+fn modern_name(name: &str) -> &str {
+    match name {
+        "send" => "sendto",
+        "recv" => "recvfrom",
+        "mmap2" => "mmap",
+        "umount" => "umount2",
+        "stime" => "settimeofday",
+        "pread64" | "pwrite64" => name,
+        _ => ["_time64", "64", "32"].iter().find_map(|width| name.strip_suffix(width)).unwrap_or(name),
+    }
+}
+
+fn adapt_to_32_bits(plan: &mut Plan, abi: Abi, name: &str) {
+    let takes_16_bit_ids = name != "fchownat" && !name.ends_with("32");
+    let is_id = |step: &Step| {
+        [Field::Owner as u8, Field::Group as u8].contains(&step.field)
+            || (Field::NewUid as u8..=Field::NewSgid as u8).contains(&step.field)
+    };
+    for step in &mut plan.steps {
+        match (name, step.op) {
+            (_, op::INT) if takes_16_bit_ids && is_id(step) => step.op = op::SHORT_ID,
+            ("truncate" | "ftruncate", op::WIDE) => step.op = op::INT,
+            // arm passes a 64-bit argument in an even pair of registers.
+            ("pread64" | "pwrite64" | "truncate64" | "ftruncate64", op::WIDE) if abi == Abi::Arm => {
+                step.arg += step.arg % 2
+            }
+            ("mmap2", op::LONG) if step.field == Field::Offset as u8 => step.op = op::PAGES,
+            ("settimeofday" | "clock_settime" | "stime", op::WORD_AT) => step.op = op::UINT_AT,
+            _ => {}
+        }
+    }
+    match name {
+        "mmap" => plan.traits |= traits::ARGS_IN_MEMORY,
+        // These lack the argument that the first step reads.
+        "send" | "recv" | "umount" => plan.steps = new_plan(0, 0, &plan.steps[1..]).steps,
+        _ => {}
+    }
 }
 
 fn numbers(abi: Abi) -> Vec<(u32, &'static str)> {
@@ -58,9 +131,22 @@ mod tests {
 
     #[test]
     fn every_call_has_a_number() {
-        let plans = build();
+        let plans = build(&Selection::default());
         for call in CALLS {
             assert!(plans.iter().any(|plan| plan.kind == call.kind), "{}", call.name);
+        }
+    }
+
+    #[test]
+    fn no_32_bit_variant_of_a_recorded_call_is_missed() {
+        let plans = build(&Selection::default());
+        let recorded = |abi: Abi| -> Vec<u16> {
+            numbers(abi).iter().map(|(number, _)| plans[plan_index(abi as u8, *number) as usize].kind).collect()
+        };
+        for abi in [Abi::I386, Abi::X32] {
+            let missing: Vec<_> =
+                CALLS.iter().filter(|call| !recorded(abi).contains(&call.kind)).map(|call| call.name).collect();
+            assert!(missing.is_empty() || missing == ["kexec_file_load"], "{abi:?} lacks {missing:?}");
         }
     }
 }

@@ -12,6 +12,7 @@ use winseal_common::maps::{
     CACHE_DATA_BYTES, Cache, Control, FIRST_CPU_CACHE, FRAME_BODY_AT, KEY_LOADED, KEY_SLOTS, KeySlot, LOSS_CACHE,
     LossCause, NOTE_CACHE,
 };
+use winseal_common::rules::Place;
 
 use crate::proto::epoch::OneTimeKey;
 
@@ -150,6 +151,23 @@ impl Shared {
     /// Locks a cache for good and returns its frames, or `None` while a probe holds it.
     pub fn seize_cache(&self, index: u32) -> Option<Vec<u8>> {
         cache!(self, index, lock).compare_exchange(0, 1, SeqCst, SeqCst).ok().map(|_| self.take_frames(index))
+    }
+
+    pub(super) fn take_folds_pending(&self) -> bool {
+        control!(self, folds_pending).swap(0, SeqCst) != 0
+    }
+
+    pub(super) fn set_snapshot_seals(&self, seals: bool) {
+        control!(self, snapshot_seals).store(seals.into(), SeqCst);
+    }
+
+    /// The place and inode key of the file that the probes were last asked about.
+    pub(super) fn located(&self) -> (Place, u64) {
+        let word = |position: usize| self.control.word(0, offset_of!(Control, place) + 8 * position).load(SeqCst);
+        (
+            bytemuck::cast(std::array::from_fn::<_, { size_of::<Place>() / 8 }, _>(word)),
+            control!(self, inode_key).load(SeqCst),
+        )
     }
 
     pub(super) fn write_note(&self, body: &[u8]) {

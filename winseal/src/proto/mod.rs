@@ -2,6 +2,7 @@
 
 pub mod bytes;
 pub mod chain;
+pub mod container;
 pub mod epoch;
 pub mod event;
 pub mod finding;

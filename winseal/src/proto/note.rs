@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use winseal_common::rules::rule;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
@@ -20,6 +21,18 @@ pub enum Note {
         clock_offset: i64,
     },
     Loss(Loss),
+    /// What a container is called. With no names, the agent has given up finding out.
+    Container {
+        id: String,
+        #[serde(flatten)]
+        names: ContainerNames,
+    },
+    /// The arguments of a process that the snapshot is about to describe, already escaped.
+    Cmdline {
+        pid: u32,
+        argv: Vec<String>,
+        truncated: bool,
+    },
     /// The lane's last record.
     Close(Close),
     /// From a later version. It still verifies.
@@ -40,6 +53,29 @@ pub struct RunInfo {
     pub readers: Vec<String>,
     /// What is recorded and how, by option name.
     pub policy: BTreeMap<String, serde_json::Value>,
+    pub watches: Vec<WatchInfo>,
+    /// The agent's own BPF maps, so that a reader can tell when somebody reaches for one.
+    pub map_ids: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WatchInfo {
+    /// As it was given, then as it resolved, already escaped.
+    pub paths: Vec<String>,
+    /// Some of `rwxa`.
+    pub access: String,
+    pub label: String,
+    /// The values of the `watch` field that stand for it.
+    pub marks: Vec<u16>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContainerNames {
+    pub name: Option<String>,
+    pub pod: Option<String>,
+    pub namespace: Option<String>,
 }
 
 /// What went unrecorded since the last such note.
@@ -55,6 +91,21 @@ pub struct Loss {
 impl RunInfo {
     pub fn has_server(&self) -> bool {
         self.policy.get("remote").is_some_and(|remote| !remote.is_null())
+    }
+}
+
+impl WatchInfo {
+    const LETTERS: [(char, u32); 4] =
+        [('r', rule::READ), ('w', rule::WRITE), ('x', rule::EXECUTE), ('a', rule::ATTRIBUTE)];
+
+    /// `None` if there are no letters, or a wrong one.
+    pub fn access_bits(letters: &str) -> Option<u32> {
+        let bit = |letter| Self::LETTERS.iter().find(|(known, _)| *known == letter).map(|(_, bit)| *bit);
+        letters.chars().try_fold(0, |bits, letter| Some(bits | bit(letter)?)).filter(|bits| *bits != 0)
+    }
+
+    pub fn access_letters(bits: u32) -> String {
+        Self::LETTERS.iter().filter(|(_, bit)| bits & bit != 0).map(|(letter, _)| letter).collect()
     }
 }
 

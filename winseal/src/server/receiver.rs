@@ -18,6 +18,7 @@ use crate::store;
 use crate::store::vault::{NodeFolder, Refusal, Stored, Vault};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+const GOODBYE_TIME: Duration = Duration::from_secs(1);
 const NOT_AN_AGENT: &str = "that is not a message of the winseal protocol";
 
 /// Returns when the agent hangs up. After an error, the agent is told the reason.
@@ -26,8 +27,9 @@ pub async fn receive(stream: impl AsyncRead + AsyncWrite + Unpin, vault: &Vault)
     let ended = converse(&mut link, vault).await;
     if let Err(error) = &ended {
         ToAgent::Refused { reason: &reason_for_agent(error) }.write(&mut link.outbox);
-        // The agent hangs up once it has read that.
-        timeout(Duration::from_secs(1), link.say_goodbye()).await.ok();
+        timeout(GOODBYE_TIME, link.say_goodbye()).await.ok();
+        // Written is not yet sent, and hanging up would discard it.
+        tokio::time::sleep(GOODBYE_TIME / 4).await;
     }
     ended
 }

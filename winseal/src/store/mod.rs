@@ -1,6 +1,7 @@
 //! Files: keys, an agent's folder, a server's folder, and finding logs to read.
 
 pub mod age_keys;
+pub mod containers;
 mod error;
 pub mod folders;
 pub mod machine;

@@ -69,9 +69,17 @@ impl Shipper {
 
 impl Dialer {
     async fn dial(&self) -> Result<Session> {
-        let dial = async { Session::join(self.client.connect().await?, &self.host, &self.node_key).await };
-        timeout(CONNECT_TIME, dial).await.map_err(|_| anyhow!("no answer within {CONNECT_TIME:?}"))?
+        in_time(async { Session::join(self.client.connect().await?, &self.host, &self.node_key).await }).await
     }
+}
+
+/// Connects as far as the receiver's greeting, which leaves nothing on the server.
+pub async fn greet(client: &Client) -> Result<()> {
+    in_time(async { session::hello(&mut client.connect().await?, &mut Default::default()).await.map(drop) }).await
+}
+
+async fn in_time<T>(connecting: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(CONNECT_TIME, connecting).await.map_err(|_| anyhow!("no answer within {CONNECT_TIME:?}"))?
 }
 
 async fn ship(dialer: Dialer, spool: Arc<Spool>, mut first: Option<Result<Session>>) {

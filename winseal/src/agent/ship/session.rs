@@ -49,9 +49,7 @@ struct Expected {
 impl Session {
     pub async fn join(mut connection: Connection, host: &str, node_key: &Ed25519KeyPair) -> Result<Self> {
         let mut inbox = Inbox::default();
-        let ToAgent::Hello { version, challenge } = next_message(&mut connection.stream, &mut inbox).await? else {
-            bail!(NOT_A_RECEIVER);
-        };
+        let (version, challenge) = hello(&mut connection, &mut inbox).await?;
         let mut outbox = Vec::new();
         ToServer::Join {
             version: version.min(WIRE_VERSION),
@@ -84,6 +82,14 @@ impl Session {
             failed = sender.run() => failed,
             failed = watch_silence(&expected) => failed,
         }
+    }
+}
+
+/// Returns the server's version and challenge.
+pub async fn hello(connection: &mut Connection, inbox: &mut Inbox) -> Result<(u16, [u8; 32])> {
+    match next_message(&mut connection.stream, inbox).await? {
+        ToAgent::Hello { version, challenge } => Ok((version, challenge)),
+        _ => bail!(NOT_A_RECEIVER),
     }
 }
 

@@ -56,6 +56,7 @@ struct File {
     path: Vec<u8>,
     marks: u8,
     file_type: &'static str,
+    watches: Vec<u16>,
     is_stream: bool,
     local: Option<String>,
     remote: Option<String>,
@@ -66,7 +67,8 @@ impl Files {
         self.0.begin_segment();
     }
 
-    pub fn put(&mut self, details: &mut Details, keys: &Keys, outcome: Outcome, fields: Fields) {
+    /// Returns the marks of the watches on the file, if the kernel resolved one.
+    pub fn put(&mut self, details: &mut Details, keys: &Keys, outcome: Outcome, fields: Fields) -> Option<Vec<u16>> {
         let identity = (outcome.device, outcome.inode);
         if let Some(path) = fields.get(Field::Path) {
             self.0.insert(identity, File::new(path, outcome.inode, fields));
@@ -79,17 +81,12 @@ impl Files {
         if let Some(name) = fields.get(Field::Name) {
             put_name(details, keys, name, fields.get(Field::Base), file.map(|file| &file.path[..]));
         }
-        // A connected stream ignores the address that a caller passes along with its data.
-        if let Some(address) = fields.get(Field::Address).and_then(FieldValue::address)
-            && file.is_none_or(|file| file.remote.as_ref().is_none_or(|remote| !file.is_stream && *remote != address))
-        {
-            details.put(keys.remote, address);
-            details.mark_from_caller(keys.remote);
-        }
+        put_addresses(details, keys, fields, file);
         if outcome.device != 0 {
             details.put(keys.inode, outcome.inode);
             details.put(keys.device, format!("{}:{}", outcome.device >> 20, outcome.device & 0xf_ffff));
         }
+        file.map(|file| file.watches.clone())
     }
 }
 
@@ -98,7 +95,8 @@ impl File {
         let mut file = Self {
             path: path.path(),
             marks: path.marks,
-            file_type: file_type(fields.number(Field::FileMode).unwrap_or(0) as u32),
+            file_type: fields.number(Field::FileMode).map_or("", |mode| file_type(mode as u32)),
+            watches: fields.filter(|value| value.field == Field::Watch).map(|mark| mark.number() as u16).collect(),
             is_stream: fields
                 .number(Field::SocketType)
                 .is_some_and(|kind| kind != libc::SOCK_DGRAM as u64 && kind != libc::SOCK_RAW as u64),
@@ -130,7 +128,38 @@ impl File {
         }
         self.local.iter().for_each(|local| details.put(keys.local, local.as_str()));
         self.remote.iter().for_each(|remote| details.put(keys.remote, remote.as_str()));
-        details.put(keys.file_type, self.file_type);
+        if !self.file_type.is_empty() {
+            details.put(keys.file_type, self.file_type);
+        }
+    }
+}
+
+/// The addresses that the caller passed, where the socket itself does not say the same or better.
+fn put_addresses(details: &mut Details, keys: &Keys, fields: Fields, socket: Option<&File>) {
+    if let Some(asked) = fields
+        .get(Field::LocalAddress)
+        .and_then(FieldValue::address)
+        .filter(|_| socket.is_none_or(|socket| socket.local.is_none()))
+    {
+        details.put(keys.local, asked);
+        details.mark_from_caller(keys.local);
+    }
+    let mut addresses: Vec<String> = Vec::new();
+    for value in fields.filter(|value| value.field == Field::Address) {
+        addresses.extend(value.address().filter(|address| !addresses.contains(address)));
+        if value.has_mark(marks::CUT) {
+            details.mark_cut("remotes");
+        }
+    }
+    // A connected stream ignores the address that a caller passes along with its data.
+    let peer = socket.and_then(|socket| Some((socket.remote.as_ref()?, socket.is_stream)));
+    if addresses.is_empty() || peer.is_some_and(|(peer, is_stream)| is_stream || addresses == [peer.as_str()]) {
+        return;
+    }
+    details.put(keys.remote, addresses[0].as_str());
+    details.mark_from_caller(keys.remote);
+    if addresses.len() > 1 {
+        details.put("remotes", addresses);
     }
 }
 

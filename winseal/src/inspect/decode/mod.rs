@@ -1,9 +1,14 @@
 //! Turns sealed records into events that say who did what. docs/events.md lists the fields.
 
+mod auth;
+mod container;
 mod details;
 mod file;
+mod label;
+mod lineage;
 mod process;
 mod recent;
+mod stream;
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -11,15 +16,19 @@ use std::rc::Rc;
 pub use details::Details;
 pub use process::Process;
 use serde_json::{Value, json};
-use winseal_common::calls;
+pub use stream::EventStream;
 use winseal_common::fields::{Encoding, Field, marks};
 use winseal_common::record::{Abi, Header, Outcome, kind};
+use winseal_common::{calls, uring};
 
 use crate::inspect::RunIdentity;
+use crate::inspect::decode::auth::put_auth;
 use crate::inspect::decode::file::{FIRST, Files, SECOND};
+use crate::inspect::decode::label::{Marks, put_labels};
 use crate::inspect::decode::process::{Processes, put_argv, put_exit};
 use crate::proto::event::{Fields, parse_body};
-use crate::proto::note::Note;
+use crate::proto::note::{Note, RunInfo};
+use crate::proto::text::rfc3339;
 
 pub struct Event {
     pub header: Header,
@@ -37,21 +46,24 @@ pub struct Event {
 
 /// Takes the events of one run in sealed order.
 #[derive(Default)]
-pub struct Decoder {
-    pub run: RunIdentity,
+struct Decoder {
+    run: RunIdentity,
+    info: RunInfo,
     clock_offset: i64,
     processes: Processes,
     files: Files,
     /// By thread and offset, the arguments that precede their exec.
     more_argv: HashMap<u32, BTreeMap<u64, Vec<u8>>>,
+    /// By pid, the command lines that precede the snapshot, and whether each was cut.
+    cmdlines: HashMap<u32, (Vec<String>, bool)>,
 }
 
 impl Decoder {
-    pub fn new(run: RunIdentity) -> Self {
+    fn new(run: RunIdentity) -> Self {
         Self { run, ..Self::default() }
     }
 
-    pub fn decode(&mut self, header: &Header, body: &[u8]) -> Event {
+    fn decode(&mut self, header: &Header, body: &[u8]) -> Event {
         let mut event = Event {
             header: *header,
             time: 0,
@@ -89,7 +101,10 @@ impl Decoder {
                 // A new segment describes everything again, so what it leaves out can be forgotten.
                 self.processes.begin_segment(&info.boot_id);
                 self.files.begin_segment();
+                self.info = *info;
             }
+            Note::Container { id, names } => self.processes.containers.name(id, names, event.header.seq),
+            Note::Cmdline { pid, argv, truncated } => drop(self.cmdlines.insert(pid, (argv, truncated))),
             _ => {}
         }
         (event.name, event.is_internal) = ("note", true);
@@ -98,79 +113,115 @@ impl Decoder {
 
     fn decode_probe_event(&mut self, event: &mut Event, outcome: Outcome, fields: Fields) {
         let header = event.header;
-        if header.kind == kind::CONTEXT {
+        if matches!(header.kind, kind::CONTEXT | kind::PROCESS) {
             self.processes.describe(&header, fields);
         }
         event.has_actor = true;
         event.process = self.processes.of_thread(&header);
+        event.name = name_of(header.kind);
+        event.is_internal = matches!(header.kind, kind::CONTEXT | kind::MORE_ARGV);
+
         let details = &mut event.details;
+        if let Some(opcode) = fields.number(Field::UringOp) {
+            details.put("op", uring::op_name(opcode).map_or_else(|| format!("op_{opcode}"), str::to_owned));
+        }
+        let marks = self.put_files(details, outcome, fields);
         match header.kind {
-            kind::CONTEXT => (event.name, event.is_internal) = ("context", true),
+            kind::CONTEXT | kind::OPEN_FILE | kind::MODULE_LOAD | kind::URING_OP => {}
             kind::MORE_ARGV => {
-                (event.name, event.is_internal) = ("more_argv", true);
                 if let (Some(offset), Some(piece)) = (fields.number(Field::ArgvOffset), fields.get(Field::Argv)) {
                     self.more_argv.entry(header.tid).or_default().insert(offset, piece.bytes.to_vec());
                 }
             }
             kind::EXEC => {
-                event.name = "exec";
-                self.files.put(details, &FIRST, outcome, fields);
-                put_argv(details, fields, self.more_argv.remove(&header.tid).unwrap_or_default());
-                put_arguments(details, fields);
+                put_argv(details, fields, self.more_argv.remove(&{ header.tid }).unwrap_or_default());
                 details.put("ret", 0);
             }
-            kind::FORK => {
-                event.name = "fork";
-                self.processes.fork(&header, fields, details);
-                put_arguments(details, fields);
-            }
+            kind::PROCESS => self.put_cmdline(details, header.pid),
+            kind::FORK => self.processes.fork(&header, fields, details),
             kind::EXIT => {
-                event.name = "exit";
                 put_exit(details, fields);
-                put_arguments(details, fields);
-                self.processes.exit(&header);
-                self.more_argv.remove(&header.tid);
+                self.processes.exit(&header, fields);
+                self.more_argv.remove(&{ header.tid });
             }
-            kind => {
-                match calls::by_kind(kind) {
-                    Some(call) => event.name = call.name,
-                    None => details.put("kind", kind),
-                }
-                let (first, second) = fields.split_at(Field::SecondFile);
-                self.files.put(details, &FIRST, outcome, first);
-                if let Some((outcome, fields)) =
-                    second.and_then(|(marker, fields)| Some((parse_body(marker.bytes)?.0, fields)))
-                {
-                    self.files.put(details, &SECOND, outcome, fields);
-                }
-                put_arguments(details, fields);
-                details.put("ret", outcome.ret);
-            }
+            kind::AUTH => put_auth(details, fields, event.process.as_deref()),
+            kind if calls::by_kind(kind).is_some() => details.put("ret", outcome.ret),
+            kind => details.put("kind", kind),
+        }
+        self.put_arguments(details, fields);
+        if !self.info.watches.is_empty() {
+            put_labels(details, &self.info.watches, header.kind, &marks);
+        }
+        if let Some(process) = event.process.as_ref().filter(|_| matches!(header.kind, kind::EXEC | kind::PROCESS)) {
+            details.put("ancestors", process.node.ancestors());
         }
         if let Some(abi) = Abi::from_flags(header.flags) {
             details.put("abi", abi.name());
         }
     }
+
+    fn put_files(&mut self, details: &mut Details, outcome: Outcome, fields: Fields) -> Marks {
+        let (first, second) = fields.split_at(Field::SecondFile);
+        let second = second.and_then(|(marker, fields)| Some((parse_body(marker.bytes)?.0, fields)));
+        [
+            self.files.put(details, &FIRST, outcome, first),
+            second.and_then(|(outcome, fields)| self.files.put(details, &SECOND, outcome, fields)),
+        ]
+    }
+
+    /// A process can rewrite its own command line, so this one counts as the caller's.
+    fn put_cmdline(&mut self, details: &mut Details, pid: u32) {
+        if let Some((argv, is_cut)) = self.cmdlines.remove(&pid) {
+            details.put("argv", argv);
+            details.mark_from_caller("argv");
+            if is_cut {
+                details.mark_cut("argv");
+            }
+        }
+    }
+
+    /// The fields that mean the same in every event, and need no other to be understood.
+    fn put_arguments(&self, details: &mut Details, fields: Fields) {
+        for value in fields {
+            let (name, number) = (value.field.name(), value.number());
+            match (value.field, value.field.encoding()) {
+                (Field::Call, _) => details.put(name, calls::by_kind(number as u16).map(|call| call.name)),
+                (Field::Cwd, _) => details.put_path(name, value),
+                (Field::FirstTime | Field::LastTime, _) => {
+                    details.put(name, rfc3339((number as i64).wrapping_add(self.clock_offset)))
+                }
+                (Field::MapId, _) => {
+                    details.put(name, number);
+                    details.put("agent_map", self.info.map_ids.contains(&(number as u32)));
+                }
+                (field, _) if !field.is_argument() => {}
+                (_, Encoding::Signed) => details.put(name, number as i64),
+                (_, Encoding::Unsigned) => details.put(name, number),
+                (_, Encoding::Boolean) => details.put(name, number != 0),
+                (_, Encoding::Text | Encoding::CallerText) => {
+                    details.put_text(name, value.bytes, value.marks);
+                    if value.field.encoding() == Encoding::CallerText && !value.has_mark(marks::UNREADABLE) {
+                        details.mark_from_caller(name);
+                    }
+                }
+                (_, Encoding::Path | Encoding::Address | Encoding::Other) => {}
+            }
+        }
+    }
 }
 
-/// The fields that mean the same in every event, and need no other to be understood.
-fn put_arguments(details: &mut Details, fields: Fields) {
-    for value in fields {
-        let name = value.field.name();
-        match (value.field, value.field.encoding()) {
-            (Field::Call, _) => details.put(name, calls::by_kind(value.number() as u16).map(|call| call.name)),
-            (Field::Cwd, _) => details.put_path(name, value),
-            (field, _) if !field.is_argument() => {}
-            (_, Encoding::Signed) => details.put(name, value.number() as i64),
-            (_, Encoding::Unsigned) => details.put(name, value.number()),
-            (_, Encoding::Boolean) => details.put(name, value.number() != 0),
-            (_, Encoding::Text | Encoding::CallerText) => {
-                details.put_text(name, value.bytes, value.marks);
-                if value.field.encoding() == Encoding::CallerText && !value.has_mark(marks::UNREADABLE) {
-                    details.mark_from_caller(name);
-                }
-            }
-            (_, Encoding::Path | Encoding::Address | Encoding::Other) => {}
-        }
+fn name_of(kind: u16) -> &'static str {
+    match kind {
+        kind::CONTEXT => "context",
+        kind::EXEC => "exec",
+        kind::FORK => "fork",
+        kind::EXIT => "exit",
+        kind::MORE_ARGV => "more_argv",
+        kind::PROCESS => "process",
+        kind::OPEN_FILE => "open_file",
+        kind::AUTH => "auth",
+        kind::MODULE_LOAD => "module_load",
+        kind::URING_OP => "io_uring_op",
+        kind => calls::by_kind(kind).map_or("unknown", |call| call.name),
     }
 }

@@ -9,9 +9,12 @@ use winseal_common::fields::{Field, marks};
 use winseal_common::record::Header;
 
 use crate::inspect::decode::Details;
+use crate::inspect::decode::container::{Container, Containers};
 use crate::inspect::decode::file::is_memfd;
+use crate::inspect::decode::lineage::{Lineage, Node};
 use crate::inspect::decode::recent::Recent;
-use crate::proto::event::Fields;
+use crate::proto::container::container_of;
+use crate::proto::event::{FieldValue, Fields};
 use crate::proto::sha256;
 use crate::proto::text::escape;
 
@@ -27,22 +30,24 @@ pub struct Process {
     pub details: Details,
     /// The details as a printer has formatted them, since many events share them.
     pub formatted: OnceCell<Vec<u8>>,
+    pub(super) container: Option<Rc<Container>>,
+    pub(super) node: Rc<Node>,
 }
 
 #[derive(Default)]
 pub struct Processes {
     boot_id: String,
-    /// By tid, with the pid.
+    /// By tid, with the pid. One that has exited stays, since its folded counts can come later.
     threads: Recent<u32, (u32, Rc<Process>)>,
-    /// By process id, the last executable seen. A process that is exiting has none to show.
-    executables: Recent<String, Details>,
+    lineage: Lineage,
+    pub containers: Containers,
 }
 
 impl Processes {
     pub fn begin_segment(&mut self, boot_id: &str) {
         boot_id.clone_into(&mut self.boot_id);
         self.threads.begin_segment();
-        self.executables.begin_segment();
+        self.containers.begin_segment();
     }
 
     pub fn of_thread(&self, header: &Header) -> Option<Rc<Process>> {
@@ -51,46 +56,44 @@ impl Processes {
 
     pub fn describe(&mut self, header: &Header, fields: Fields) {
         let number = |field| fields.number(field);
-        let id = self.id(header.pid.into(), number(Field::Start));
+        let node = self.lineage.process(header.pid.into(), &self.id(header.pid.into(), number(Field::Start)));
+        let ppid = number(Field::Ppid).unwrap_or(0);
+        let parent = (ppid != 0).then(|| self.id(ppid, number(Field::ParentStart)));
+        parent.iter().for_each(|parent| node.set_first_parent(|| self.lineage.process(ppid, parent)));
+
         let mut details = Details::default();
-        details.put("ppid", number(Field::Ppid));
-        details.put("process", id.as_str());
-        details.put("parent", self.id(number(Field::Ppid).unwrap_or(0), number(Field::ParentStart)));
+        details.put("ppid", ppid);
+        details.put("process", node.id.as_str());
+        details.put("parent", parent);
         IDS.into_iter().for_each(|field| details.put(field.name(), number(field)));
         for field in [Field::Auid, Field::Session] {
             details.put(field.name(), number(field).filter(|id| *id != UNSET_ID));
         }
         details.put("capabilities", number(Field::Capabilities));
 
-        details.put("exe", Value::Null);
         if let Some(exe) = fields.get(Field::Exe) {
-            let mut executable = Details::default();
-            executable.put("exe", escape(&exe.path()));
-            for (name, holds) in [
-                ("exe_deleted", exe.has_mark(marks::DELETED) || is_memfd(exe)),
-                ("exe_memfd", is_memfd(exe)),
-                ("exe_truncated", exe.has_mark(marks::CUT)),
-            ] {
-                if holds {
-                    executable.put(name, true);
-                }
-            }
-            self.executables.insert(id.clone(), executable);
+            node.executable.replace(executable(exe));
         }
-        self.executables
-            .get(&id)
-            .into_iter()
-            .flat_map(Details::iter)
-            .for_each(|(name, value)| details.put(name, value.clone()));
-
+        details.put("exe", Value::Null);
+        node.executable.borrow().iter().for_each(|(name, value)| details.put(name, value.clone()));
         for text in [Field::Comm, Field::Tty].into_iter().filter_map(|field| fields.get(field)) {
             details.put(text.field.name(), escape(text.bytes));
         }
-        details.put("cgroup", fields.get(Field::Cgroup).map(|cgroup| escape(&cgroup.path())));
+
+        let cgroup = fields.get(Field::Cgroup).map(FieldValue::path);
+        details.put("cgroup", cgroup.as_deref().map(escape));
+        let container = cgroup.as_deref().and_then(container_of).map(|container| {
+            details.put("container", container.id.as_str());
+            container.pod_uid.into_iter().for_each(|uid| details.put("pod_uid", uid));
+            self.containers.get(&container.id)
+        });
         let namespaces =
             NAMESPACES.into_iter().filter_map(|field| Some((field.name().to_owned(), number(field)?.into())));
         details.put("ns", namespaces.collect::<Map<_, _>>());
-        self.threads.insert(header.tid, (header.pid, Rc::new(Process { details, formatted: OnceCell::new() })));
+        self.threads.insert(
+            header.tid,
+            (header.pid, Rc::new(Process { details, formatted: OnceCell::new(), container, node })),
+        );
     }
 
     pub fn fork(&mut self, header: &Header, fields: Fields, details: &mut Details) {
@@ -99,18 +102,21 @@ impl Processes {
         self.threads.remove(&(child as u32));
         details.put("child", child);
         if fields.get(Field::Thread).is_none() {
-            let id = self.id(child, fields.number(Field::ChildStart));
-            details.put("child_process", id.as_str());
-            let parent = self.of_thread(header);
-            let executable = parent
-                .and_then(|parent| self.executables.get(&parent.details.get("process")?.as_str()?.to_owned()).cloned());
-            executable.into_iter().for_each(|executable| self.executables.insert(id.clone(), executable));
+            let node = self.lineage.process(child, &self.id(child, fields.number(Field::ChildStart)));
+            details.put("child_process", node.id.as_str());
+            if let Some(parent) = self.of_thread(header) {
+                let inherited = parent.node.executable.borrow().clone();
+                node.executable.replace(inherited);
+                node.set_first_parent(|| parent.node.clone());
+            }
         }
         details.put("ret", child);
     }
 
-    pub fn exit(&mut self, header: &Header) {
-        self.threads.remove(&{ header.tid });
+    pub fn exit(&mut self, header: &Header, fields: Fields) {
+        if let Some(process) = self.of_thread(header).filter(|_| fields.get(Field::Thread).is_none()) {
+            self.lineage.end(&process.node.id);
+        }
     }
 
     /// The same in every run of one boot, and different for every process of every host.
@@ -119,6 +125,18 @@ impl Processes {
             &sha256(&[self.boot_id.as_bytes(), &pid.to_le_bytes(), &start.unwrap_or(0).to_le_bytes()].concat())[..10],
         )
     }
+}
+
+fn executable(exe: FieldValue) -> Details {
+    let mut details = Details::default();
+    details.put("exe", escape(&exe.path()));
+    let remarks = [
+        ("exe_deleted", exe.has_mark(marks::DELETED) || is_memfd(exe)),
+        ("exe_memfd", is_memfd(exe)),
+        ("exe_truncated", exe.has_mark(marks::CUT)),
+    ];
+    remarks.into_iter().filter(|(_, holds)| *holds).for_each(|(name, _)| details.put(name, true));
+    details
 }
 
 /// Joins the exec's own arguments with the pieces that preceded it, as far as none is missing.

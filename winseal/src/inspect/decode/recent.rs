@@ -1,5 +1,6 @@
 //! A map that remembers only the current segment and the one before, so that memory stays flat.
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::hash::Hash;
 
@@ -19,7 +20,10 @@ impl<K: Hash + Eq, V> Recent<K, V> {
         self.previous = std::mem::take(&mut self.current);
     }
 
-    pub fn get(&self, key: &K) -> Option<&V> {
+    pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
         self.current.get(key).or_else(|| self.previous.get(key))
     }
 

@@ -10,8 +10,22 @@ use crate::inspect::decode::Event;
 use crate::proto::text::{push_printable, rfc3339};
 
 /// Left to the JSON format, to keep lines short.
-const LEFT_OUT: [&str; 9] =
-    ["ret", "inode", "device", "file_type", "new_inode", "new_device", "new_file_type", "child_process", "truncated"];
+const LEFT_OUT: [&str; 14] = [
+    "ancestors",
+    "names_late",
+    "message",
+    "first_time",
+    "last_time",
+    "ret",
+    "inode",
+    "device",
+    "file_type",
+    "new_inode",
+    "new_device",
+    "new_file_type",
+    "child_process",
+    "truncated",
+];
 const NATIVE_ABIS: [&str; 2] = ["x86_64", "aarch64"];
 
 pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result<()> {
@@ -29,7 +43,7 @@ pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result
         match (name, value.as_u64()) {
             ("abi", _) if NATIVE_ABIS.iter().any(|native| value == native) => {}
             ("mode", Some(mode)) => drop(write!(text, " mode={mode:04o}")),
-            ("flags", Some(flags)) => drop(write!(text, " flags={flags:#x}")),
+            ("flags" | "prot" | "address", Some(bits)) => drop(write!(text, " {name}={bits:#x}")),
             _ => {
                 write!(text, " {name}=").ok();
                 push_value(&mut text, value);
@@ -41,6 +55,7 @@ pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result
             Some(name) => write!(line, "{text} = -1 {name}"),
             None => write!(line, "{text} = {ret}"),
         },
+        Some(address) if event.name == "mmap" => write!(line, "{text} = {address:#x}"),
         Some(ret) => write!(line, "{text} = {ret}"),
         None => write!(line, "{text}"),
     }

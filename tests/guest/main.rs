@@ -1,0 +1,183 @@
+//! Tests that record a whole machine and change it. They run in order, in a guest of `cargo xtask vm`.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::json;
+use winseal_common::calls;
+use winseal_tests::workload::{pin_to_cpu, write_bytes};
+use winseal_tests::{Agent, Cgroup, Scratch, Server, run, sys, wait_until};
+
+fn scratch() -> Scratch {
+    let is_guest = std::fs::read_to_string("/proc/cmdline").unwrap().contains("winseal_guest");
+    assert!(is_guest, "these tests change the machine: run them with `cargo xtask vm`");
+    Scratch::default()
+}
+
+fn record_host<'a>(scratch: &'a Scratch, options: &[&str]) -> Agent<'a> {
+    Agent::spawn(scratch, Cgroup::default(), scratch.agent_command(options))
+}
+
+fn count_writes(scratch: &Scratch, pid: u32) -> u64 {
+    let mut writes = 0;
+    scratch.log("log").for_each_event(|header, _| {
+        writes += u64::from(header.pid == pid && calls::by_kind(header.kind).is_some_and(|call| call.name == "write"))
+    });
+    writes
+}
+
+#[test]
+fn a_cpus_that_come_online_later_are_recorded_in_bounded_memory() {
+    let scratch = scratch();
+    let cpus = |state: &str| std::fs::read_to_string(format!("/sys/devices/system/cpu/{state}")).unwrap();
+    // QEMU's Arm board has no empty sockets.
+    assert_eq!(
+        [cpus("online"), cpus("possible")],
+        ["0-1\n", if cfg!(target_arch = "x86_64") { "0-127\n" } else { "0-3\n" }]
+    );
+    let agent = record_host(&scratch, &[]);
+    assert!(agent.map_bytes() < 80 << 20, "{}", agent.map_bytes());
+    let pids = [2, 3].map(|cpu| {
+        std::fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), "1").unwrap();
+        agent.run(|| {
+            sys!(sched_setaffinity, 0, 8, [1u64 << cpu].as_ptr());
+            assert_eq!(rustix::thread::sched_getcpu(), cpu);
+            write_bytes(File::create("/dev/null").unwrap().as_fd(), 1000);
+        })
+    });
+    let events = agent.finish();
+    pids.iter().for_each(|pid| {
+        assert_eq!(events.like(&json!({"event": "write", "pid": pid, "path": "/dev/null"})).len(), 1000)
+    });
+}
+
+#[test]
+fn b_the_whole_host_is_recorded_through_a_clock_step_and_a_module_load() {
+    let scratch = scratch();
+    let agent = record_host(&scratch, &[]);
+    let agent_pid = agent.pid();
+    let now = || rustix::time::clock_gettime(rustix::time::ClockId::Realtime).tv_sec;
+    File::create(scratch.path("before")).unwrap();
+    assert_eq!(sys!(clock_settime, 0, [now() - 3600, 0].as_ptr()), 0);
+    wait_until("the agent has noticed", || {
+        scratch.log("log").run("show", &["--all"]).stdout.contains(r#""note":"clock""#)
+    });
+    File::create(scratch.path("after")).unwrap();
+    assert_eq!(sys!(finit_module, File::open("/dummy.ko").unwrap().as_raw_fd(), c"numdummies=0", 0), 0);
+    let events = agent.finish();
+
+    let [before, after] =
+        ["before", "after"].map(|name| events.one(&json!({"event": "openat", "path": scratch.text(name)})));
+    let seconds =
+        |event: &serde_json::Value| event["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second();
+    assert!(
+        before["seq"].as_u64() < after["seq"].as_u64() && (3400..=3601).contains(&(seconds(&before) - seconds(&after))),
+        "{before} {after}"
+    );
+    events.one(&json!({"event": "clock_settime", "ret": 0}));
+
+    let loading = events.one(&json!({"event": "module_load", "module": "dummy"}));
+    let loaded =
+        events.one(&json!({"event": "finit_module", "path": "/dummy.ko", "parameters": "numdummies=0", "ret": 0}));
+    assert!(loading["seq"].as_u64() < loaded["seq"].as_u64());
+    events.one(&json!({"event": "process", "pid": 1, "ppid": 0}));
+    assert!(
+        events.like(&json!({"pid": agent_pid})).is_empty()
+            && events.like(&json!({"event": "process", "pid": 2})).is_empty()
+    );
+}
+
+#[test]
+fn c_under_full_preemption_every_call_is_recorded_or_counted() {
+    const CALLS: u64 = 20_000;
+    let scratch = scratch();
+    assert!(
+        scratch.shell("dmesg").stdout.contains("Dynamic Preempt: full")
+            || scratch.shell("uname -v").stdout.contains("PREEMPT ")
+    );
+    let agent = record_host(&scratch, &[]);
+    let busy = || {
+        pin_to_cpu(1);
+        write_bytes(File::create("/dev/null").unwrap().as_fd(), CALLS);
+    };
+    let waker = agent.cgroup.start(&scratch, || {
+        pin_to_cpu(1);
+        assert_eq!(sys!(sched_setscheduler, 0, libc::SCHED_FIFO, [1i32].as_ptr()), 0);
+        while File::open("enough").is_err() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+    let pids = [(); 3].map(|()| agent.cgroup.start(&scratch, busy)).map(|worker| worker.join());
+    scratch.write("enough", "");
+    waker.join();
+    agent.stop();
+
+    let report = scratch.log("log").verify(&[]);
+    assert!(report["verdict"] == "intact" || report["verdict"] == "lossy", "{report:?}");
+    let recorded: u64 = pids.iter().map(|pid| count_writes(&scratch, *pid)).sum();
+    let made = 3 * (CALLS + 1);
+    assert!(
+        recorded <= made && recorded + report["lost"].as_u64().unwrap() >= made,
+        "{recorded} of {made}: {report:?}"
+    );
+}
+
+#[test]
+fn d_a_server_on_the_recorded_host_does_not_feed_on_itself() {
+    let scratch = scratch();
+    let server = Server::start(&scratch);
+    let mut agent = record_host(&scratch, &server.agent_options());
+    agent.wait_for_message("shipping to");
+    let pause = |marker: &str| {
+        std::thread::sleep(Duration::from_secs(3));
+        File::create(scratch.path(marker)).unwrap();
+    };
+    ["settled", "later"].into_iter().for_each(pause);
+    agent.stop();
+
+    let events = scratch.log("store").events();
+    let [settled, later] = ["settled", "later"]
+        .map(|name| events.one(&json!({"event": "openat", "path": scratch.text(name)}))["seq"].as_u64().unwrap());
+    assert!(
+        !events.like(&json!({"event": "write", "exe": winseal_tests::binary(), "file_type": "file"})).is_empty(),
+        "the server is recorded"
+    );
+    assert!(later - settled < 150, "{} records in three idle seconds", later - settled);
+}
+
+#[test]
+fn e_two_capabilities_are_enough_with_no_tracefs_and_perf_events_forbidden() {
+    let scratch = scratch();
+    std::fs::write("/proc/sys/kernel/perf_event_paranoid", "4").unwrap();
+    assert!(!std::fs::read_to_string("/proc/mounts").unwrap().contains("tracefs"));
+    let unlimited = scratch.agent_command(&[]);
+    let mut limited = Command::new("/usr/bin/setpriv");
+    limited
+        .args(["--bounding-set", "-all,+bpf,+perfmon", "--inh-caps", "-all"])
+        .arg(unlimited.get_program())
+        .args(unlimited.get_args())
+        .current_dir(scratch.root());
+    let agent = Agent::spawn(&scratch, Cgroup::default(), limited);
+    assert!(
+        std::fs::read_to_string(format!("/proc/{}/status", agent.pid())).unwrap().contains("CapEff:\t000000c000000000")
+    );
+    File::create(scratch.path("marker")).unwrap();
+    let events = agent.finish();
+    events.one(&json!({"event": "openat", "path": scratch.text("marker")}));
+    events.one(&json!({"event": "process", "pid": 1}));
+}
+
+/// Last, since a lockdown lasts until the machine is restarted.
+#[test]
+fn f_a_lockdown_is_named_with_its_remedy() {
+    let scratch = scratch();
+    std::fs::write("/sys/kernel/security/lockdown", "confidentiality").unwrap();
+    run(Command::new("umount").arg("/sys/kernel/security")).success();
+    let ran = scratch.record(&[], "touch ran");
+    ran.refusal(&["locked down", "lockdown=integrity"]);
+    assert!(ran.stderr.lines().count() == 1 && !scratch.path("ran").exists(), "{ran:?}");
+    let doctor = scratch.run(&["doctor"]);
+    assert!(doctor.status == Some(1) && doctor.stdout.contains("FAIL lockdown"), "{doctor:?}");
+}

@@ -1,0 +1,110 @@
+//! Records each operation that is submitted to an io_uring, which makes no syscall of its own.
+
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
+use winseal_common::fields::Field;
+use winseal_common::maps::Priority;
+use winseal_common::offsets::Member as M;
+use winseal_common::plan::{plan_index, traits};
+use winseal_common::record::{NO_FD, kind};
+use winseal_common::rules::rule;
+use winseal_common::uring::{URING_ABI, opcode};
+
+use crate::capture::arguments::run_plan;
+use crate::event::{Event, event_function, scratch};
+use crate::kernel::{Structure, Typed, Untyped, has};
+use crate::maps::{PLANS, control, setting};
+use crate::probes::syscall::{is_descriptor_watched, note_write_to};
+use crate::task::{Thread, pass_on_following};
+
+/// `REQ_F_FIXED_FILE`.
+const FIXED_FILE: u32 = 0x1;
+/// `PF_IO_WORKER`.
+const IO_WORKER: u32 = 0x10;
+
+#[btf_tracepoint(function = "io_uring_submit_req")]
+fn winseal_uring(context: BtfTracePointContext) -> i32 {
+    // Both are read, since the verifier allows no computed offset into the context.
+    let (first, second) = (Typed(context.arg(0)).address(), setting!(uring_request_arg));
+    record_submission(Untyped(if second != 0 { Typed(context.arg(1)).address() } else { first }));
+    0
+}
+
+#[inline(always)]
+fn record_submission(request: Untyped) -> Option<()> {
+    let (task, control) = (Typed::current_task(), control()?);
+    // A ring's polling thread is made without the fork tracepoint.
+    if task.get::<u32>(M::TaskFlags) & IO_WORKER != 0 {
+        pass_on_following(task.follow(M::TaskLeader), task);
+    }
+    let opcode: u8 = request.get(M::RequestOp);
+    let index = plan_index(URING_ABI, opcode.into());
+    let plan = PLANS.get(index).filter(|plan| plan.kind != 0)?;
+    let is_fixed = request.get::<u32>(M::RequestFlags) & FIXED_FILE != 0;
+    let fd = if is_fixed { NO_FD as u32 } else { optional(request, M::RequestFd) };
+    let writes = plan.traits & traits::WRITES != 0;
+    if setting!(folding) != 0 && writes {
+        note_write_to(fd);
+    }
+
+    let thread = Thread::select(task, control)?;
+    if plan.traits & traits::IF_WATCHED != 0 {
+        let source =
+            if plan.traits & traits::TWO_ENDED != 0 { optional(request, M::SpliceSource) } else { NO_FD as u32 };
+        // Which file a ring's own slot holds is not known, so it may be a watched one.
+        let is_watched = is_fixed
+            || is_descriptor_watched(fd, if writes { rule::WRITE } else { rule::READ })
+                | is_descriptor_watched(source, rule::READ)
+                != 0;
+        is_watched.then_some(())?;
+    }
+    thread.prepare(control, Priority::Bulk, !writes)?;
+    let event = Event::start(kind::URING_OP, URING_ABI, thread.ids, Priority::Bulk, 0)?;
+    event.put_number(Field::UringOp, opcode.into());
+    store_request_args(event.index(), request.0, fd);
+    run_plan(event.index(), index);
+    if is_fixed {
+        event.put_number(Field::FixedFile, 1);
+        event.set_fd(optional(request, M::RequestFd) as i32);
+    }
+    event.finish_cold(Priority::Bulk).then_some(())
+}
+
+event_function! {
+    /// Makes up the arguments that `winseal_common::uring` describes.
+    fn store_request_args(event, request: u64, fd: u32) -> u32 {
+        // An operation's own structure lies at the start of the request.
+        let request = Untyped(request);
+        let int = |member| u64::from(optional(request, member));
+        let pointer = |member| if has(member) { request.get::<u64>(member) } else { 0 };
+        let name = |member| Untyped(pointer(member)).get::<u64>(M::FilenameText);
+        let fd = u64::from(fd);
+        let [first, second, third, fourth] = match request.get(M::RequestOp) {
+            opcode::OPENAT | opcode::OPENAT2 => [int(M::OpenFolder), name(M::OpenName), 0, 0],
+            opcode::RENAMEAT => [int(M::RenameFolder), name(M::RenameName), int(M::RenameNewFolder), name(M::RenameNewName)],
+            opcode::LINKAT | opcode::SYMLINKAT => [int(M::LinkFolder), name(M::LinkName), int(M::LinkNewFolder), name(M::LinkNewName)],
+            opcode::UNLINKAT => [int(M::UnlinkFolder), name(M::UnlinkName), 0, 0],
+            opcode::MKDIRAT => [int(M::MkdirFolder), name(M::MkdirName), 0, 0],
+            opcode::SETXATTR => [fd, name(M::XattrName), 0, 0],
+            opcode::CONNECT => [fd, pointer(M::ConnectAddress), int(M::ConnectLength), 0],
+            opcode::SENDMSG | opcode::SENDMSG_ZC => [fd, pointer(M::MessageHeader), 0, 0],
+            opcode::CLOSE => [int(M::CloseFd), 0, 0, 0],
+            opcode::SPLICE | opcode::TEE => [fd, 0, int(M::SpliceSource), 0],
+            _ => [fd, 0, 0, 0],
+        };
+        scratch!(event, abi).set(URING_ABI.into());
+        scratch!(event, args[0]).set(first);
+        scratch!(event, args[1]).set(second);
+        scratch!(event, args[2]).set(third);
+        scratch!(event, args[3]).set(fourth);
+        scratch!(event, args[4]).set(int(M::OpenFlags));
+        scratch!(event, args[5]).set(int(M::OpenMode));
+        1
+    }
+}
+
+/// An `int` member, or no descriptor on a kernel that lacks it.
+#[inline(always)]
+fn optional(request: Untyped, member: M) -> u32 {
+    if has(member) { request.get(member) } else { NO_FD as u32 }
+}

@@ -1,0 +1,25 @@
+//! `winseal doctor`.
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use crate::agent::doctor::{self, Health};
+use crate::cli::run::Args;
+use crate::proto::text::printable;
+
+pub fn run(args: &Args) -> Result<u8> {
+    let options = args.options()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let checks = runtime.block_on(doctor::examine(&options, args.server()));
+    runtime.shutdown_background();
+    for check in &checks {
+        let (state, text) = match &check.outcome {
+            Ok(Health::Good(text)) => ("ok", text.clone()),
+            Ok(Health::Warning(text)) => ("warn", text.clone()),
+            Err(error) => ("FAIL", format!("{error:#}")),
+        };
+        writeln!(std::io::stdout(), "{state:<5}{:<14}{}", check.name, printable(&text))?;
+    }
+    Ok(checks.iter().any(|check| check.outcome.is_err()).into())
+}

@@ -1,0 +1,60 @@
+//! Who forked whom. A process stays known for as long as a descendant lives.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+
+use crate::inspect::decode::Details;
+
+const MAX_ANCESTORS_SHOWN: usize = 64;
+
+/// The living processes, by id.
+#[derive(Default)]
+pub struct Lineage(HashMap<String, Rc<Node>>);
+
+pub struct Node {
+    pub id: String,
+    pid: u64,
+    /// The last that was seen. A process that is exiting has none to show.
+    pub executable: RefCell<Details>,
+    /// The first parent that was seen, not whoever adopted it.
+    parent: RefCell<Option<Rc<Node>>>,
+}
+
+impl Lineage {
+    pub fn process(&mut self, pid: u64, id: &str) -> Rc<Node> {
+        let new =
+            || Rc::new(Node { id: id.to_owned(), pid, executable: RefCell::default(), parent: RefCell::default() });
+        self.0.entry(id.to_owned()).or_insert_with(new).clone()
+    }
+
+    pub fn end(&mut self, id: &str) {
+        self.0.remove(id);
+    }
+}
+
+impl Node {
+    pub fn set_first_parent(&self, parent: impl FnOnce() -> Rc<Self>) {
+        self.parent.borrow_mut().get_or_insert_with(parent);
+    }
+
+    /// Nearest first.
+    pub fn ancestors(&self) -> Vec<Value> {
+        let line = std::iter::successors(self.parent.borrow().clone(), |node| node.parent.borrow().clone());
+        line.take(MAX_ANCESTORS_SHOWN)
+            .map(|node| json!({"pid": node.pid, "process": node.id, "exe": node.executable.borrow().get("exe")}))
+            .collect()
+    }
+}
+
+/// Without recursion, since a line of forks can be millions long.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut next = self.parent.take();
+        while let Some(node) = next.and_then(Rc::into_inner) {
+            next = node.parent.take();
+        }
+    }
+}

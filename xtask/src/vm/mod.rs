@@ -1,0 +1,133 @@
+//! `cargo xtask vm`: the release binary on Debian's kernels, recording whole guests.
+//!
+//! The guests are emulated, so they show behaviour and never speed.
+
+mod image;
+mod kernel;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::rig::Service;
+use crate::shell::{CommandExt, command, require_root, target_dir};
+use crate::tools::debian_packages;
+
+const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+/// The tests of the host's suite that depend most on the kernel, run again in each guest.
+const SUITE_IN_GUEST: &str =
+    "capture::calls capture::abi io_uring paths_are execs_keep provenance_folds watched_files predate the_kernels_tags";
+
+pub struct Platform {
+    /// Debian's name for the architecture.
+    architecture: &'static str,
+    /// The Rust target, and the prefix of the cross tools, if it is not the host's.
+    cross: Option<(&'static str, &'static str)>,
+    packages: &'static [&'static str],
+    qemu: &'static str,
+    console: &'static str,
+    /// The metapackages that name the kernels.
+    kernels: &'static [&'static str],
+}
+
+pub const AMD64: Platform = Platform {
+    architecture: "amd64",
+    cross: None,
+    packages: &["cpio", "qemu-system-x86", "xz-utils"],
+    qemu: "qemu-system-x86_64 -cpu max -smp 4,maxcpus=128",
+    console: "ttyS0",
+    kernels: &["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"],
+};
+
+pub const ARM64: Platform = Platform {
+    architecture: "arm64",
+    cross: Some(("aarch64-unknown-linux-gnu", "aarch64-linux-gnu")),
+    packages: &["cpio", "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-system-arm", "xz-utils"],
+    qemu: "qemu-system-aarch64 -machine virt -cpu max,pauth-impdef=on,sve=off -smp 4",
+    console: "ttyAMA0",
+    kernels: &["linux-image-cloud-arm64", "linux-image-6.12-cloud-arm64"],
+};
+
+pub fn run(platform: &Platform) -> Result<()> {
+    require_root("running the guests")?;
+    debian_packages(platform.packages)?;
+    let programs = build(platform)?;
+    let folder = target_dir().join("vm").join(platform.architecture);
+    fs::remove_dir_all(&folder).ok();
+    let downloads = kernel::fetch(platform)?;
+
+    let mut guests = Vec::new();
+    for kernel in &downloads.kernels {
+        let home = folder.join(&kernel.release);
+        let script = format!(
+            "/release/deps/guest --test-threads 1 --skip lockdown && /release/deps/suite --test-threads 2 {SUITE_IN_GUEST} && /release/deps/guest lockdown"
+        );
+        let initrd = image::build(&home, &downloads.userland, kernel, &programs, &script)?;
+        guests.push((
+            kernel,
+            home.join("console.log"),
+            boot(platform, &kernel.image, &initrd, &home.join("console.log"))?,
+        ));
+    }
+    let deadline = Instant::now() + TIME_LIMIT;
+    let mut failed = Vec::new();
+    for (kernel, console, mut guest) in guests {
+        while guest.0.try_wait()?.is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        let output = String::from_utf8_lossy(&fs::read(&console)?).replace('\r', "");
+        println!("\n== Linux {}\n{output}", kernel.release);
+        failed.extend((!output.contains(image::SUCCESS)).then_some(kernel.release.as_str()));
+    }
+    ensure!(failed.is_empty(), "the tests failed, or did not finish, on Linux {}", failed.join(" and "));
+    Ok(())
+}
+
+/// Each program's place in the guest, and where it was built.
+fn build(platform: &Platform) -> Result<Vec<(String, PathBuf)>> {
+    let mut cargo = command(
+        "cargo build --locked --release --workspace --exclude xtask --bins --test suite --test guest --message-format json-render-diagnostics",
+    );
+    if let Some((target, tools)) = platform.cross {
+        if !command("rustup target list --installed").text()?.contains(target) {
+            eprintln!("installing Rust's {target} target");
+            command("rustup target add").arg(target).run()?;
+        }
+        let linker = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase().replace('-', "_"));
+        cargo.args(["--target", target]).env(linker, format!("{tools}-gcc"));
+    }
+    let mut programs = Vec::new();
+    for line in cargo.text()?.lines() {
+        let message: Value = serde_json::from_str(line)?;
+        if let (Some(path), Some(name)) = (message["executable"].as_str(), message["target"]["name"].as_str()) {
+            let folder = if message["profile"]["test"] == true { "release/deps" } else { "release" };
+            programs.push((format!("{folder}/{name}"), path.into()));
+        }
+    }
+    if programs.is_empty() {
+        bail!("cargo built nothing for the guest");
+    }
+    Ok(programs)
+}
+
+fn boot(platform: &Platform, kernel: &Path, initrd: &Path, console: &Path) -> Result<Service> {
+    let mut qemu: Command = command(platform.qemu);
+    qemu.args("-accel tcg,thread=multi -m 3072 -nographic -no-reboot -nic none -kernel".split(' '))
+        .arg(kernel)
+        .arg("-initrd")
+        .arg(initrd);
+    // Two CPUs come online later, in a test.
+    qemu.arg("-append").arg(format!(
+        "console={} quiet loglevel=1 panic=-1 maxcpus=2 preempt=full mitigations=off winseal_guest",
+        platform.console
+    ));
+    let output = File::create(console)?;
+    Ok(Service(
+        qemu.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn().context("cannot start QEMU")?,
+    ))
+}
