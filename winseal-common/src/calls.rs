@@ -2,7 +2,8 @@
 
 use crate::fields::Field as F;
 use crate::plan::traits::{
-    CRITICAL, FAILURES_ONLY, FOLDS, HAS_MSGHDR, IF_EXECUTABLE, MAY_AUDIT, OR_FILE_BACKED, TRANSFER, TWO_ENDED, WRITES,
+    CRITICAL, EITHER_WAY, FAILURES_ONLY, FOLDS, HAS_MSGHDR, IF_EXECUTABLE, MAY_AUDIT, OR_FILE_BACKED, RENAMES,
+    TRANSFER, TWO_ENDED, WRITES,
 };
 use crate::plan::{
     CWD, Step, address, bpf_object, counted_text, fd, file, file_at, int, long, mapped_file, message, messages, name,
@@ -131,7 +132,7 @@ calls! {
     291 sendto Write + TRANSFER + WRITES + FOLDS + MAY_AUDIT [address(4, F::Address)];
     292 sendmsg Write + TRANSFER + WRITES + FOLDS + MAY_AUDIT + HAS_MSGHDR [message(1, false)];
     293 sendmmsg Write + TRANSFER + WRITES [messages(1, false)];
-    294 vmsplice Write + TRANSFER + WRITES [];
+    294 vmsplice Write + TRANSFER + WRITES + EITHER_WAY [];
     295 sendfile Write + TWO_ENDED + WRITES [file(1), second(), file(0)];
     296 splice Write + TWO_ENDED + WRITES [file(0), second(), file(2)];
     297 tee Write + TWO_ENDED + WRITES [file(0), second(), file(1)];
@@ -144,9 +145,9 @@ calls! {
     303 mkdirat File [uint(2, F::Mode), name(0, 1)];
     304 mknod File [uint(1, F::Mode), uint(2, F::Rdev), name(CWD, 0)];
     305 mknodat File [uint(2, F::Mode), uint(3, F::Rdev), name(0, 1)];
-    306 rename File [name(CWD, 0), second(), name(CWD, 1)];
-    307 renameat File [name(0, 1), second(), name(2, 3)];
-    308 renameat2 File [uint(4, F::Flags), name(0, 1), second(), name(2, 3)];
+    306 rename File + RENAMES [name(CWD, 0), second(), name(CWD, 1)];
+    307 renameat File + RENAMES [name(0, 1), second(), name(2, 3)];
+    308 renameat2 File + RENAMES [uint(4, F::Flags), name(0, 1), second(), name(2, 3)];
     309 link File [name(CWD, 0), second(), name(CWD, 1)];
     310 linkat File [uint(4, F::Flags), name(0, 1), second(), name(2, 3)];
     311 symlink File [text(0, F::Target), name(CWD, 1)];

@@ -106,7 +106,7 @@ fields! {
     40 Egid "egid" Unsigned "Effective group";
     41 Sgid "sgid" Unsigned "Saved group";
     42 Fsgid "fsgid" Unsigned "File system group";
-    43 Capabilities "capabilities" Unsigned "Effective capabilities";
+    43 Capabilities "capabilities" Unsigned "Effective capabilities; with an audit message, those of whoever opened the socket";
     44 Auid "auid" Unsigned "Login user; 2^32 - 1 if unset";
     45 Session "session" Unsigned "Login session; 2^32 - 1 if unset";
     46 Comm "comm" Text "The thread's name";

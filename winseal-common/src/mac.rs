@@ -13,17 +13,28 @@ pub const LIMB_BYTES: usize = 7;
 /// last so that the probe need not hold it during the loop.
 #[inline(always)]
 pub fn tag(x: u64, pad: impl FnOnce() -> u64, len: usize, word_at: impl Fn(usize) -> u64) -> u64 {
-    let x = x & P;
-    let mut sum = multiply(len as u64, x);
+    let sum = absorb(0, x, LIMB_BYTES, LIMB_BYTES, |_| len as u64);
+    finish(absorb(sum, x, len, len, word_at), pad())
+}
+
+/// One stretch of [`tag`]'s polynomial: `len` bytes, which must be whole limbs unless they are the last.
+///
+/// The probe takes a long record in stretches of a constant `most`, to spare the kernel's verifier.
+#[inline(always)]
+pub fn absorb(mut sum: u64, x: u64, len: usize, most: usize, word_at: impl Fn(usize) -> u64) -> u64 {
+    let (x, whole) = (x & P, len / LIMB_BYTES * LIMB_BYTES);
     let mut offset = 0;
-    while offset + LIMB_BYTES <= len {
+    while offset < whole && offset < most {
         sum = multiply(sum + low_bytes(word_at(offset), LIMB_BYTES), x);
         offset += LIMB_BYTES;
     }
-    if offset < len {
-        sum = multiply(sum + low_bytes(word_at(offset), len - offset), x);
-    }
-    let sum = fold(sum + (pad() & P));
+    if whole < len { multiply(sum + low_bytes(word_at(whole), len - whole), x) } else { sum }
+}
+
+/// The last step of [`tag`].
+#[inline(always)]
+pub fn finish(sum: u64, pad: u64) -> u64 {
+    let sum = fold(sum + (pad & P));
     // Subtracts P without a branch on secret data.
     (sum + ((sum + 1) >> 61)) & P
 }

@@ -137,7 +137,9 @@ pub struct Control {
     pub folds_pending: u64,
     /// Zero to have the snapshot only list the processes.
     pub snapshot_seals: u64,
-    _switch_line: [u64; 9],
+    /// Counts the renames on the host, while there are watches.
+    pub renames: u64,
+    _switch_line: [u64; 8],
     /// The kernel's view of a file that the agent asked about, and the key of its inode.
     pub place: Place,
     pub inode_key: u64,

@@ -119,6 +119,8 @@ members! {
         FilePath "file.f_path";
         FileMount "file.f_path.mnt";
         FileDentry "file.f_path.dentry";
+        FileMode "file.f_mode";
+        FileCred "file.f_cred";
         FileFlags "file.f_flags";
         FileInode "file.f_inode";
         FilePrivate "file.private_data";
@@ -189,6 +191,7 @@ members! {
         ConnectLength "io_connect.addr_len";
         MessageHeader "io_sr_msg.umsg";
         CloseFd "io_close.fd";
+        SpliceFlags "io_splice.flags";
         SpliceSource "io_splice.splice_fd_in";
     }
 }

@@ -48,6 +48,11 @@ pub mod traits {
     pub const IF_EXECUTABLE: u16 = 0x100;
     pub const OR_FILE_BACKED: u16 = 0x200;
 
+    /// Reads instead of writing if its descriptor is not open for writing.
+    pub const EITHER_WAY: u16 = 0x4000;
+    /// Can move a folder into or out of a watched tree.
+    pub const RENAMES: u16 = 0x8000;
+
     // The loader adds these.
 
     /// The first argument points to the real ones, as 32-bit words.
@@ -56,7 +61,7 @@ pub mod traits {
     pub const SOCKETCALL: u16 = 0x800;
     /// Recorded only for a watched file.
     pub const IF_WATCHED: u16 = 0x1000;
-    /// Never recorded, but looked at for an audit message or to end other processes' folds.
+    /// Never recorded, but looked at for an audit message, a rename, or a write that ends folds.
     pub const SILENT: u16 = 0x2000;
 }
 

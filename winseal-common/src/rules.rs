@@ -85,6 +85,12 @@ impl Place {
     }
 
     #[inline(always)]
+    #[must_use]
+    pub fn map(self, change: impl Fn(u64) -> u64) -> Self {
+        Self { sum: change(self.sum), power: change(self.power), device: self.device, depth: change(self.depth) }
+    }
+
+    #[inline(always)]
     pub fn key(&self) -> u64 {
         mix(mix(self.sum) ^ self.power ^ self.device)
     }

@@ -4,7 +4,7 @@
 //! second folder or the address's length, 3 the second name, 4 the flags and 5 the mode.
 
 use crate::fields::Field as F;
-use crate::plan::traits::{TRANSFER, TWO_ENDED, WRITES};
+use crate::plan::traits::{RENAMES, TRANSFER, TWO_ENDED, WRITES};
 use crate::plan::{CWD, Step, address, fd, file, message, name, second, text, uint};
 
 /// In place of an ABI: io_uring's plans come first, by opcode.
@@ -52,7 +52,8 @@ pub fn capture(op_name: &str) -> (u16, &'static [Step]) {
         "sendmsg" | "sendmsg_zc" => (TRANSFER | WRITES, const { &[message(1, false), file(0)] }),
         "splice" | "tee" => (TWO_ENDED | WRITES, const { &[file(2), second(), file(0)] }),
         "openat" | "openat2" => (0, const { &[uint(4, F::Flags), uint(5, F::Mode), name(0, 1)] }),
-        "renameat" | "linkat" => (0, const { &[name(0, 1), second(), name(2, 3)] }),
+        "renameat" => (RENAMES, const { &[name(0, 1), second(), name(2, 3)] }),
+        "linkat" => (0, const { &[name(0, 1), second(), name(2, 3)] }),
         "symlinkat" => (0, const { &[text(1, F::Target), name(2, 3)] }),
         "unlinkat" | "mkdirat" => (0, const { &[name(0, 1)] }),
         "setxattr" => (0, const { &[name(CWD, 1)] }),

@@ -125,5 +125,5 @@ pub extern "C" fn argument(plan_index: u32, regs: u64, position: u32) -> u64 {
     }
     let is_socketcall = plan_index % PLANS_PER_ABI >= SOCKETCALL_BASE;
     let list = regs.nth(M::RegsCompatArg0, is_socketcall.into()).read::<u32>();
-    read_user::<u32>(u64::from(list) + 4 * u64::from(position)).unwrap_or(0).into()
+    read_user::<u32>(u64::from(list) + 4 * u64::from(position)).unwrap_or(u32::MAX).into()
 }

@@ -11,7 +11,7 @@ use winseal_common::rules::mix;
 use crate::atomic::{Word, word};
 use crate::capture::file::OpenFile;
 use crate::event::{Event, Ids};
-use crate::kernel::{now, rolled};
+use crate::kernel::{forget, now, rolled};
 use crate::loss::lose_many;
 use crate::maps::{FOLD_SLOTS, FOLDS, INPUTS, TABLE_SLOTS, WRITES, control, slot_in};
 
@@ -66,8 +66,9 @@ impl Repeat {
     pub fn of(transfer: Transfer, file: OpenFile, version: u64) -> Option<Self> {
         let Transfer { ids, kind, fd, ret, is_write, .. } = transfer;
         let last_write = if file.is_stateless() { u64::from(ids.tid) } else { last_write(file)?.get() };
-        let flow = if ret < 0 {
-            ret as u64
+        // A call that moved nothing must not stand for one that does.
+        let flow = if ret <= 0 {
+            mix(ret as u64 ^ 1 << 63)
         } else if is_write {
             // A datagram's destination is in the call, so two sends are never the same.
             if file.is_datagram() {
@@ -79,7 +80,7 @@ impl Repeat {
         };
         let call = u64::from(ids.tid) << 32 ^ u64::from(kind) << 20 ^ fd as u64;
         let key = mix(mix(mix(file.fingerprint ^ call) ^ version) ^ flow);
-        let may_fold = !is_write || ret < 0 || last_write % (1 << TID_BITS) == u64::from(ids.tid);
+        let may_fold = !is_write || ret <= 0 || last_write % (1 << TID_BITS) == u64::from(ids.tid);
         Some(Self { slot: first_slot(ids.tid) + (fd as u32 * 2 + u32::from(is_write)) % WAYS, key, may_fold })
     }
 
@@ -139,7 +140,11 @@ pub fn note_input(ids: Ids) {
 /// Seals a thread's counts, so that they come before its next event.
 #[inline(always)]
 pub fn seal_counts(tid: u32, ways: u64) {
-    seal_ways(first_slot(tid), ways as u32);
+    for way in rolled(WAYS as usize) {
+        if forget(ways >> way) & 1 != 0 {
+            reset_fold(first_slot(tid) + way, 0);
+        }
+    }
 }
 
 /// Seals everybody's counts. The agent asks for this each second.
@@ -153,19 +158,8 @@ pub fn seal_all_counts() {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn seal_group(first: u32) -> u32 {
-    for thread in rolled(WAYS as usize) {
-        seal_ways(first + thread * WAYS, u32::MAX);
-    }
-    0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn seal_ways(first: u32, ways: u32) -> u32 {
-    for way in rolled(WAYS as usize) {
-        if ways >> way & 1 != 0 {
-            reset_fold(first + way, 0);
-        }
+    for position in rolled((WAYS * WAYS) as usize) {
+        reset_fold(first + position, 0);
     }
     0
 }

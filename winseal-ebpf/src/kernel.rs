@@ -86,10 +86,7 @@ impl Structure for Typed {
 
     #[inline(always)]
     fn address(self) -> u64 {
-        let mut address = self.0 as u64;
-        // SAFETY: changes nothing on a little-endian machine, but makes the verifier forget the type.
-        unsafe { core::arch::asm!("{0} = le64 {0}", inout(reg) address, options(pure, nomem, nostack)) };
-        address
+        forget(self.0 as u64)
     }
 }
 
@@ -175,11 +172,25 @@ pub fn bounded<const MASK: usize>(mut value: usize) -> usize {
     value
 }
 
-/// `0..count`, hidden from the optimiser so that it stays a loop. The verifier analyses a function
-/// again for each place that calls it, so unrolled loops of calls multiply its work.
+/// `0..count`, with the counter hidden from the optimiser so that the loop stays as it is written.
+///
+/// The verifier analyses a function again for each place that calls it, so unrolled loops of calls
+/// multiply its work. And before Linux 6.8 it cannot bound a loop that was made to count down.
 #[inline(always)]
-pub fn rolled(mut count: usize) -> core::ops::Range<u32> {
-    // SAFETY: changes nothing. It is a real instruction, since BTF cannot give an empty one a line.
-    unsafe { core::arch::asm!("{0} += 0", inout(reg) count, options(pure, nomem, nostack)) };
-    0..count as u32
+pub fn rolled(count: usize) -> impl Iterator<Item = u32> {
+    let mut next = 0usize;
+    core::iter::from_fn(move || {
+        let position = next;
+        // SAFETY: touches only its operand.
+        unsafe { core::arch::asm!("{0} += 1", inout(reg) next, options(pure, nomem, nostack)) };
+        (position < count).then_some(position as u32)
+    })
+}
+
+/// The same value, of which the verifier then knows neither the type nor the range.
+#[inline(always)]
+pub fn forget(mut value: u64) -> u64 {
+    // SAFETY: touches only its operand, and on a little-endian machine does not change it.
+    unsafe { core::arch::asm!("{0} = le64 {0}", inout(reg) value, options(pure, nomem, nostack)) };
+    value
 }

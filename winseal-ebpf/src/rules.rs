@@ -3,10 +3,10 @@
 use winseal_common::offsets::Member as M;
 use winseal_common::rules::{MAX_RULE_DEPTH, Place, absorb_name, inode_key, rule};
 
-use crate::kernel::{Structure, Untyped, offset, rolled};
+use crate::kernel::{Structure, Untyped, forget, offset, rolled};
 use crate::maps::{RULES, setting};
 
-const NAME_WORDS: u64 = 32;
+const NAME_WORDS: usize = 32;
 const MAX_MOUNTS_CROSSED: usize = 8;
 
 /// The rules that matched, together, in the low 16 bits; above them the marks of up to three watches.
@@ -57,7 +57,8 @@ pub fn place_of(mut dentry: Untyped) -> Place {
         place.prepend(hash_of_name(dentry.0));
         dentry = Untyped(parent);
     }
-    place
+    // Or older verifiers go through whatever follows once for each depth.
+    place.map(forget)
 }
 
 #[unsafe(no_mangle)]
@@ -108,9 +109,8 @@ extern "C" fn add_rule(matches: u64, key: u64) -> u64 {
 }
 
 /// Passes over names that are deeper than any rule, so that depth is no way out of a watched tree.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn within_reach(mut dentry: u64) -> u64 {
+#[inline(always)]
+fn within_reach(mut dentry: u64) -> u64 {
     for _ in rolled(128) {
         let above = ancestor(dentry, MAX_RULE_DEPTH as u32);
         let far_above = ancestor(above, MAX_RULE_DEPTH as u32);
@@ -126,7 +126,10 @@ extern "C" fn within_reach(mut dentry: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn ancestor(mut dentry: u64, levels: u32) -> u64 {
-    for _ in 0..levels.min(MAX_RULE_DEPTH as u32) {
+    for level in rolled(MAX_RULE_DEPTH) {
+        if level >= levels {
+            break;
+        }
         let parent = Untyped(dentry).get(M::DentryParent);
         if parent == dentry {
             break;
@@ -142,7 +145,10 @@ extern "C" fn hash_of_name(dentry: u64) -> u64 {
     let (name, len) =
         (Untyped(dentry).get::<u64>(M::DentryName), u64::from(Untyped(dentry).get::<u32>(M::DentryNameLength)));
     let mut hash = 0;
-    for position in 0..(len / 8).min(NAME_WORDS) {
+    for position in rolled(NAME_WORDS).map(u64::from) {
+        if position >= len / 8 {
+            break;
+        }
         hash = absorb_name(hash, Untyped(name + 8 * position).read(), setting!(salt));
     }
     // The kernel pads a name to a whole word.

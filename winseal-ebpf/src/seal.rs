@@ -1,16 +1,23 @@
 //! Gives a finished frame its numbers and tags, and erases their keys.
 
 use aya_log_ebpf::error;
-use winseal_common::mac;
+use winseal_common::mac::{self, LIMB_BYTES};
 use winseal_common::maps::{
     Control, FRAME_BODY_AT, FRAME_HEADER_AT, KEY_SLOTS, KeySlot, Priority, cache_count, frame_bytes, frame_tags_at,
 };
-use winseal_common::record::{HEADER_BYTES, Header, MAX_PARTS, OUTCOME_BYTES, PART_BYTES, part_count, part_flags};
+use winseal_common::record::{
+    HEADER_BYTES, Header, MAX_PARTS, OUTCOME_BYTES, PART_BYTES, flags, part_count, part_flags,
+};
 
 use crate::atomic::word;
 use crate::cache::Cache;
 use crate::kernel::{bounded, rolled};
 use crate::maps::{KEYS, setting};
+
+const STRETCH_BYTES: usize = 24 * LIMB_BYTES;
+/// In place of a stretch's length: take the record's length and header, or add the pad.
+const OPENING_STRETCH: usize = 0x100;
+const CLOSING_STRETCH: usize = 0x101;
 
 /// No reduced tag has this value, so the record cannot verify.
 const NO_TAG: u64 = u64::MAX;
@@ -47,54 +54,73 @@ pub fn seal(cache: Cache, control: *mut Control, priority: Priority, now: u64) -
         unsafe { frame.add(frame_tags_at(OUTCOME_BYTES)).cast::<u64>().write(tag) };
         cache.used().set((start + frame_bytes(OUTCOME_BYTES)) as u64);
     } else {
-        seal_parts(cache.index, body_bytes as u32);
+        for part in rolled(MAX_PARTS) {
+            if seal_part(cache.index, part) == 0 {
+                break;
+            }
+        }
     }
     Some(seq)
 }
 
-/// Tags each record of the frame at `used`, and commits the frame.
+/// Tags one record of the frame at `used`. After the last, commits the frame and returns 0.
+///
+/// This is `mac::tag` in stretches, with the sum between them kept where the tag goes.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn seal_parts(index: u32, body_bytes: u32) -> u32 {
+extern "C" fn seal_part(index: u32, part: u32) -> u32 {
     let Some(cache) = Cache::at(index) else {
         return 0;
     };
-    let body_bytes = body_bytes as usize;
-    let parts = part_count(body_bytes);
-    for part in rolled(MAX_PARTS) {
-        if part as usize >= parts {
-            break;
+    let (start, part) = (cache.used().get() as usize, part as usize);
+    let header = cache.data(start + FRAME_HEADER_AT).cast::<Header>();
+    // SAFETY: `data` stays within the cache, which we have locked.
+    unsafe {
+        let body_bytes = cache.data(start).cast::<u32>().read() as usize;
+        let tag_at = start + frame_tags_at(body_bytes) + 8 * part;
+        let len = (body_bytes - part * PART_BYTES).min(PART_BYTES);
+        // The frame's header stands in for this record's while it is tagged.
+        let marks = part_flags(part, part_count(body_bytes));
+        (*header).seq += part as u64;
+        (*header).flags ^= marks;
+        cache.data(tag_at).cast::<u64>().write((HEADER_BYTES + len) as u64);
+
+        let take = |at: usize, bytes: usize| take_stretch(index, tag_at as u32, at as u32, bytes as u32);
+        take(start + FRAME_HEADER_AT, OPENING_STRETCH);
+        for stretch in rolled(PART_BYTES.div_ceil(STRETCH_BYTES)).map(|stretch| stretch as usize * STRETCH_BYTES) {
+            if stretch >= len {
+                break;
+            }
+            take(start + FRAME_BODY_AT + part * PART_BYTES + stretch, (len - stretch).min(STRETCH_BYTES));
         }
-        seal_part(index, body_bytes as u32, part);
+        take(0, CLOSING_STRETCH);
+        (*header).seq -= part as u64;
+        (*header).flags ^= marks;
+        if marks & flags::MORE == 0 {
+            // The last tag ends the frame.
+            cache.used().set(tag_at as u64 + 8);
+        }
+        (marks & flags::MORE).into()
     }
-    cache.used().set(cache.used().get() + frame_bytes(body_bytes) as u64);
-    1
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn seal_part(index: u32, body_bytes: u32, part: u32) -> u32 {
+extern "C" fn take_stretch(index: u32, sum_at: u32, at: u32, bytes: u32) -> u32 {
     let Some(cache) = Cache::at(index) else {
         return 0;
     };
-    let (body_bytes, part) = (body_bytes as usize, part as usize);
-    let start = cache.used().get() as usize;
-    let header = cache.data(start + FRAME_HEADER_AT).cast::<Header>();
-    // SAFETY: `data` stays within the cache, which we have locked.
+    let (sum, data) = (cache.data(sum_at as usize).cast::<u64>(), cache.data(at as usize));
+    // SAFETY: `data` stays within the cache, which the caller has locked.
     unsafe {
-        // The frame's header stands in for this record's while it is tagged.
-        let (first_seq, first_flags) = ((*header).seq, (*header).flags);
-        let seq = first_seq + part as u64;
-        (*header).seq = seq;
-        (*header).flags = first_flags | part_flags(part, part_count(body_bytes));
-
-        let body = cache.data(start + FRAME_BODY_AT + part * PART_BYTES);
-        let len = bounded::<0xfff>(HEADER_BYTES + (body_bytes - part * PART_BYTES).min(PART_BYTES));
-        let tag = loaded_key(seq).map_or_else(|| no_key(seq), |key| tag_any(key, header.cast(), body, len));
-        cache.data(start + frame_tags_at(body_bytes) + 8 * part).cast::<u64>().write(tag);
-
-        (*header).seq = first_seq;
-        (*header).flags = first_flags;
+        let seq = (*cache.data(cache.used().get() as usize + FRAME_HEADER_AT).cast::<Header>()).seq;
+        sum.write(match (loaded_key(seq), bytes as usize) {
+            (None, CLOSING_STRETCH) => no_key(seq),
+            (None, _) => 0,
+            (Some(key), OPENING_STRETCH) => absorb_header(key, sum.read(), data),
+            (Some(key), CLOSING_STRETCH) => finish_tag(key, sum.read()),
+            (Some(key), bytes) => absorb_body(key, sum.read(), data, bounded::<0xff>(bytes)),
+        });
     }
     1
 }
@@ -125,41 +151,63 @@ extern "C" fn report_missing_key(seq: u64) -> u32 {
 /// The unrolled MAC of a record that is only a header and an outcome: nearly all reads and writes.
 #[inline(never)]
 fn tag_plain(key: *mut KeySlot, record: *const u8) -> u64 {
-    spend(key, HEADER_BYTES + OUTCOME_BYTES, |offset| record.wrapping_add(offset))
+    let tag = mac::tag(word!(key, x).get(), || word!(key, pad).get(), HEADER_BYTES + OUTCOME_BYTES, words_at(record));
+    erase(key);
+    wipe_stack::<7>(tag)
 }
 
 #[inline(never)]
-fn tag_any(key: *mut KeySlot, header: *const u8, body: *const u8, len: usize) -> u64 {
-    spend(key, len, |offset| {
-        if offset < HEADER_BYTES { header.wrapping_add(offset) } else { body.wrapping_add(offset - HEADER_BYTES) }
-    })
+fn absorb_header(key: *mut KeySlot, record_bytes: u64, header: *const u8) -> u64 {
+    let x = word!(key, x).get();
+    let sum = mac::absorb(0, x, LIMB_BYTES, LIMB_BYTES, |_| record_bytes);
+    wipe_stack::<4>(mac::absorb(sum, x, HEADER_BYTES, HEADER_BYTES, words_at(header)))
 }
 
-/// Computes a tag, then erases the key from the map and from the calling function's stack.
+#[inline(never)]
+fn absorb_body(key: *mut KeySlot, sum: u64, data: *const u8, bytes: usize) -> u64 {
+    wipe_stack::<4>(mac::absorb(sum, word!(key, x).get(), bytes, STRETCH_BYTES, |offset| {
+        words_at(data)(bounded::<0xff>(offset))
+    }))
+}
+
+#[inline(never)]
+fn finish_tag(key: *mut KeySlot, sum: u64) -> u64 {
+    let tag = mac::finish(sum, word!(key, pad).get());
+    erase(key);
+    wipe_stack::<4>(tag)
+}
+
 #[inline(always)]
-fn spend(key: *mut KeySlot, len: usize, address_of: impl Fn(usize) -> *const u8) -> u64 {
-    let (x, pad) = (word!(key, x), word!(key, pad));
+fn words_at(start: *const u8) -> impl Fn(usize) -> u64 {
     // SAFETY: the callers' addresses are within a cache, with room for a whole word.
-    let mut tag =
-        mac::tag(x.get(), || pad.get(), len, |offset| unsafe { address_of(offset).cast::<u64>().read_unaligned() });
-    x.set(0);
-    pad.set(0);
-    // The compiler may have spilled the key anywhere in this frame. `cargo xtask ebpf` checks that
-    // the frame is no deeper than this, and that nothing uses it afterwards.
-    // SAFETY: only `tag`, in a register, is live from here on.
+    move |offset| unsafe { start.wrapping_add(offset).cast::<u64>().read_unaligned() }
+}
+
+#[inline(always)]
+fn erase(key: *mut KeySlot) {
+    word!(key, x).set(0);
+    word!(key, pad).set(0);
+}
+
+/// Ends a function that has held a key by overwriting its frame, and passes its result on.
+///
+/// The compiler may have spilled the key anywhere there. `cargo xtask ebpf` checks that the frame is
+/// no deeper than `WORDS`, which is kept small since all frames together must fit in 512 bytes.
+#[inline(always)]
+fn wipe_stack<const WORDS: usize>(mut result: u64) -> u64 {
+    // SAFETY: only `result`, in a register, is live from here on.
     unsafe {
         core::arch::asm!(
-            "*(u64 *)(r10 - 8) = {zero}",
-            "*(u64 *)(r10 - 16) = {zero}",
-            "*(u64 *)(r10 - 24) = {zero}",
-            "*(u64 *)(r10 - 32) = {zero}",
-            "*(u64 *)(r10 - 40) = {zero}",
-            "*(u64 *)(r10 - 48) = {zero}",
-            "*(u64 *)(r10 - 56) = {zero}",
-            "{tag} |= {zero}",
+            ".irp word,1,2,3,4,5,6,7",
+            ".if \\word <= {words}",
+            "*(u64 *)(r10 - 8 * \\word) = {zero}",
+            ".endif",
+            ".endr",
+            "{result} |= {zero}",
+            words = const WORDS,
             zero = in(reg) 0u64,
-            tag = inout(reg) tag,
+            result = inout(reg) result,
         );
     }
-    tag
+    result
 }

@@ -29,6 +29,8 @@ pub struct TaskState {
     described_in: u64,
     /// A bit for each of the thread's folds that may have a count.
     pub pending_folds: u64,
+    /// One once the thread has given io_uring a request that need not start at once.
+    pub delays_requests: u64,
     /// One once the end of the process that this thread leads was recorded.
     pub exit_recorded: u64,
     traits: [u64; TRAIT_WORDS],

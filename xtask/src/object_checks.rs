@@ -12,14 +12,13 @@ const CALL: u8 = 0x85;
 const STORE_WORD: u8 = 0x7b;
 const CLASS_LOAD: u8 = 1;
 
-/// The functions that hold a key, in winseal-ebpf/src/seal.rs, and the frame that they wipe.
-const KEY_HOLDERS: [&str; 2] = ["tag_plain", "tag_any"];
-const WIPED_SLOTS: usize = 7;
+/// The functions that hold a key, in winseal-ebpf/src/seal.rs, and the words of stack that they wipe.
+const KEY_HOLDERS: [(&str, usize); 4] = [("tag_plain", 7), ("absorb_header", 4), ("absorb_body", 4), ("finish_tag", 4)];
 
 /// Each function that holds a key must call nothing, which could save its registers, and must end
 /// by overwriting every stack slot that it used.
 pub fn keys_leave_no_trace_on_the_stack(object: &[u8]) -> Result<()> {
-    for name in KEY_HOLDERS {
+    for (name, wiped_words) in KEY_HOLDERS {
         let mut writes = Vec::new();
         let mut last_read = 0;
         for (position, instruction) in function(object, name)?.chunks_exact(8).enumerate() {
@@ -33,10 +32,10 @@ pub fn keys_leave_no_trace_on_the_stack(object: &[u8]) -> Result<()> {
                 writes.push((position, opcode, slot));
             }
         }
-        let (spills, wipes) = writes.split_at(writes.len().saturating_sub(WIPED_SLOTS));
+        let (spills, wipes) = writes.split_at(writes.len().saturating_sub(wiped_words));
         let wiped: BTreeSet<i16> =
             wipes.iter().filter(|wipe| wipe.0 > last_read && wipe.1 == STORE_WORD).map(|wipe| wipe.2).collect();
-        ensure!(wiped.len() == WIPED_SLOTS, "{name} does not end by wiping its stack");
+        ensure!(wiped.len() == wiped_words, "{name} does not end by wiping its stack");
         ensure!(spills.iter().all(|spill| wiped.contains(&spill.2)), "{name} uses more stack than it wipes");
     }
     Ok(())

@@ -199,6 +199,9 @@ fn sockets(e: &mut Expected) {
     let mut messages =
         names.each_mut().map(|name| [name.as_mut_ptr().word(), 16, vector.as_ptr().word(), 1, 0, 0, 0, 0]);
     call!(e, sendto(a, c"x", 1, 0, messages[0][0], 16), "local": at_a, "remote": at_b, "from_caller": ["remote"], "ret": 1);
+    let mut no_family = raw_address(at_a);
+    no_family[0] = 0;
+    call!(e, sendto(c, c"x", 1, 0, no_family.as_ptr(), 16), "local": at_c, "remote": at_a, "ret": 1);
     call!(e, sendmsg(a, messages.as_ptr(), 0), "local": at_a, "remote": at_b, "ret": 2);
     call!(e, sendmmsg(a, messages.as_mut_ptr(), 2, 0), "remote": at_b, "remotes": [at_b, at_c], "ret": 2);
     call!(e, recvfrom(b, buffer.as_mut_ptr(), 4, 0, messages[0][0], [16u32].as_mut_ptr()), "local": at_b, "remote": at_a, "ret": 1);

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
 use serde_json::{Value, json};
@@ -35,6 +35,7 @@ fn provenance_folds_repeats_but_never_a_new_flow() {
         read_shared();
 
         let (out, mut secret) = (File::create("out").unwrap(), File::open("secret").unwrap());
+        assert_eq!(sys!(read, secret.as_raw_fd(), 0, 0), 0);
         write_bytes(out.as_fd(), 50);
         secret.read_exact(&mut [0]).unwrap();
         write_bytes(out.as_fd(), 60);

@@ -46,6 +46,14 @@ fn watched_files_are_recorded_and_labelled_however_they_are_reached() {
         assert_eq!(sys!(mount, 0, c"/", 0, libc::MS_REC | libc::MS_PRIVATE, 0), 0);
         assert_eq!(sys!(mount, c"etc", c"alias", 0, libc::MS_BIND, 0), 0);
         read("alias/shadow");
+        assert_eq!(sys!(mount, c"tree/mounted", c"alias", 0, libc::MS_BIND, 0), 0);
+        std::fs::write("alias/bound", "666666").unwrap();
+
+        std::fs::create_dir("outside").unwrap();
+        let mut moved = File::create("outside/file").unwrap();
+        moved.write_all(b"unwatched").unwrap();
+        std::fs::rename("outside", "tree/inside").unwrap();
+        moved.write_all(b"7777777").unwrap();
     });
     let events = agent.finish();
 
@@ -63,6 +71,8 @@ fn watched_files_are_recorded_and_labelled_however_they_are_reached() {
         ("write", &format!("{deep}file"), 4, "tree"),
         ("read", "later/deeper/file", 5, "later"),
         ("read", "alias/shadow", 3, "secrets"),
+        ("write", "alias/bound", 6, "tree"),
+        ("write", "tree/inside/file", 7, "tree"),
     ];
     assert_eq!(transfers, expected.map(|(event, path, ret, label)| json!([event, scratch.text(path), ret, label])));
     events.one(&json!({"event": "write", "labels": ["sub", "tree"]}));

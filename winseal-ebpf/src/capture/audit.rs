@@ -21,7 +21,7 @@ const AUDIT_USER_CMD: u16 = 1123;
 /// The address of the login message that the current call sent, or zero if it is something else.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn find_auth_message(plan_index: u32, regs: u64) -> u64 {
+pub extern "C" fn find_auth_message(plan_index: u32, regs: u64, bytes_sent: u32) -> u64 {
     let mut message = argument(plan_index, regs, 1);
     if PLANS.get(plan_index).is_some_and(|plan| plan.traits & traits::HAS_MSGHDR != 0) {
         // `msg_iov` is the third member, and `iov_base` the first.
@@ -30,6 +30,10 @@ pub extern "C" fn find_auth_message(plan_index: u32, regs: u64) -> u64 {
         } else {
             read_user(message + 16).and_then(read_user).unwrap_or(0)
         };
+    }
+    // As the kernel checks it. Text that a setuid program was tricked into echoing cannot pass.
+    if !(NLMSG_HEADER_BYTES..=bytes_sent).contains(&read_user(message).unwrap_or(0)) {
+        return 0;
     }
     // Users, groups and sessions, from linux/audit.h and libaudit.h. Keystrokes (1124) stay out.
     match read_user::<u16>(message + 4) {
@@ -47,15 +51,16 @@ pub fn auth_priority() -> Priority {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn seal_auth_message(message: u64, bytes_sent: u32) -> u32 {
+pub extern "C" fn seal_auth_message(message: u64, opener_capabilities: u64) -> u32 {
     let priority = auth_priority();
     let Some(event) = Event::start(kind::AUTH, 0, ids_of(Untyped::current_task()), priority, 0) else {
         return 0;
     };
     let message_type = read_user::<u16>(message + 4).unwrap_or(0);
     event.put_number(Field::AuditType, message_type.into());
+    event.put_number(Field::Capabilities, opener_capabilities);
     if message_type != AUDIT_USER_CMD || setting!(with_argv) != 0 {
-        let len = read_user::<u32>(message).unwrap_or(0).min(bytes_sent).saturating_sub(NLMSG_HEADER_BYTES);
+        let len = read_user::<u32>(message).unwrap_or(0).saturating_sub(NLMSG_HEADER_BYTES);
         put_counted_text(event.index(), Field::AuditText as u32, message + u64::from(NLMSG_HEADER_BYTES), len);
     }
     event.finish_cold(priority).into()

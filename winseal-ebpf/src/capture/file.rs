@@ -18,6 +18,7 @@ const TYPE_BLOCK: u16 = 0o060_000;
 const TYPE_CHAR: u16 = 0o020_000;
 const TYPE_FIFO: u16 = 0o010_000;
 
+const FMODE_WRITE: u32 = 0x2;
 const SOCK_STREAM: u16 = 1;
 const IPPROTO_TCP: u16 = 6;
 const AF_NETLINK: u16 = 16;
@@ -108,7 +109,7 @@ impl OpenFile {
             if is_stateless { Kind::Stateless } else { Kind::Ordinary }
         };
         let device = inode.follow(M::InodeSuper).get(M::SuperDevice);
-        Self { file: Untyped(file.address()), device, inode: number, fingerprint: fingerprint | 0x80, kind }
+        Self { file: Untyped(file.address()), device, inode: number, fingerprint: fingerprint | 1, kind }
     }
 
     /// Its place in the tables that are kept by device and inode.
@@ -120,6 +121,17 @@ impl OpenFile {
     #[inline(always)]
     pub fn is_audit_socket(self) -> bool {
         self.kind == Kind::Audit
+    }
+
+    #[inline(always)]
+    pub fn is_writable(self) -> bool {
+        self.file.get::<u32>(M::FileMode) & FMODE_WRITE != 0
+    }
+
+    /// The capabilities of whoever opened it.
+    #[inline(always)]
+    pub fn capabilities(self) -> u64 {
+        self.file.follow(M::FileCred).get(M::CredCapabilities)
     }
 
     #[inline(always)]
@@ -146,22 +158,29 @@ impl OpenFile {
         if setting!(has_watches) == 0 || self.file.is_null() {
             return false;
         }
-        let known = slot_in(&WATCHED, self.slot()).map_or(0, |known| known.get());
-        let watched = if known >> 7 == self.fingerprint >> 7 {
-            known as u32
-        } else {
-            self.remember_watches(watches_for(self.file).rules())
-        };
-        watched & access != 0
+        watched_accesses(self.file.0, self.slot(), self.fingerprint) & access != 0
     }
+}
 
-    #[inline(always)]
-    fn remember_watches(self, rules: u32) -> u32 {
-        if let Some(known) = slot_in(&WATCHED, self.slot()) {
-            known.set(self.fingerprint >> 7 << 7 | u64::from(rules & rule::ANY_ACCESS));
-        }
-        rules
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn watched_accesses(file: u64, slot: u32, fingerprint: u64) -> u32 {
+    let (Some(known), Some(named), Some(control)) = (slot_in(&WATCHED, slot), slot_in(&NAMED, slot), control()) else {
+        return 0;
+    };
+    // Any rename may have moved a folder above the file into a watched tree, or out of one.
+    let stamp = mix(fingerprint ^ word!(control, renames).get()) & !u64::from(rule::ANY_ACCESS);
+    let before = known.get();
+    if before & !u64::from(rule::ANY_ACCESS) == stamp {
+        return before as u32 & rule::ANY_ACCESS;
     }
+    let accesses = watches_for(Untyped(file)).rules() & rule::ANY_ACCESS;
+    known.set(stamp | u64::from(accesses));
+    if accesses != 0 {
+        // So that the next event has the file's present path and marks.
+        named.set(0);
+    }
+    accesses
 }
 
 /// A socket's file that was opened with `O_PATH` has none, and then this reads as zeros.
@@ -235,12 +254,16 @@ event_function! {
             return 0;
         };
         event.set_file(open.device, open.inode);
+        // An event with two files renames both for the reader, and only the last is remembered.
+        if scratch!(event, named_fingerprint).get() != 0
+            && let Some(earlier) = slot_in(&NAMED, scratch!(event, named_slot).get() as u32)
+        {
+            earlier.set(0);
+        }
         scratch!(event, named_slot).set(open.slot().into());
         scratch!(event, named_fingerprint).set(open.fingerprint);
         if setting!(has_watches) != 0 {
-            let watches = watches_for(file);
-            open.remember_watches(watches.rules());
-            for mark in watches.marks() {
+            for mark in watches_for(file).marks() {
                 if mark != 0 {
                     event.put_number(Field::Watch, mark.into());
                 }

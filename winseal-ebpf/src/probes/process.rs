@@ -131,7 +131,9 @@ fn record_exit() -> Option<()> {
     let ids = admit(control, Priority::Bulk)?;
     let event = start_in_call(kind::EXIT, task, ids)?;
     let is_group_exit = signal.get::<u32>(M::SignalFlags) & SIGNAL_GROUP_EXIT != 0;
-    let status: u32 = if is_group_exit { signal.get(M::SignalExitCode) } else { task.get(M::TaskExitCode) };
+    // Both are read: older verifiers cannot follow a choice between two typed pointers.
+    let (of_group, of_thread): (u32, u32) = (signal.get(M::SignalExitCode), task.get(M::TaskExitCode));
+    let status = if is_group_exit { of_group } else { of_thread };
     event.put_number(Field::WaitStatus, status.into());
     if !ends_process {
         event.put_number(Field::Thread, 1);

@@ -35,6 +35,9 @@ fn record_call(regs: Typed, ret: i64) -> Option<()> {
         return None;
     }
     let control = control()?;
+    if setting!(has_watches) != 0 && call.has(traits::RENAMES) {
+        word!(control, renames).fetch_add(1);
+    }
     let Some(thread) = Thread::select(task, control) else {
         return note_unfolded_write(call, ret);
     };
@@ -60,10 +63,11 @@ fn note_unfolded_write(call: Call, ret: i64) -> Option<()> {
 /// of a `None` about, and the verifier refuses that.
 #[inline(always)]
 fn record_transfer(call: Call, thread: Thread, control: *mut Control, ret: i64) -> Option<()> {
-    let (fd, is_write) = (call.first_arg() as i32, call.has(traits::WRITES));
+    let fd = call.first_arg() as i32;
     let file = OpenFile::behind(thread.task, fd, word!(control, generation).get()).unwrap_or(OpenFile::NONE);
+    let is_write = call.has(traits::WRITES) && (!call.has(traits::EITHER_WAY) || file.is_writable());
     if file.is_audit_socket() && call.has(traits::MAY_AUDIT) && ret > 0 {
-        record_auth(call, thread, control, ret);
+        record_auth(call, thread, control, file, ret);
     }
     let is_watched = file.is_watched_for(if is_write { rule::WRITE } else { rule::READ });
     let mut repeat = Repeat::NEVER;
@@ -97,10 +101,10 @@ fn record_transfer(call: Call, thread: Thread, control: *mut Control, ret: i64) 
 }
 
 #[inline(always)]
-fn record_auth(call: Call, thread: Thread, control: *mut Control, bytes_sent: i64) {
-    let message = find_auth_message(call.plan_index, call.regs.address());
+fn record_auth(call: Call, thread: Thread, control: *mut Control, socket: OpenFile, bytes_sent: i64) {
+    let message = find_auth_message(call.plan_index, call.regs.address(), bytes_sent as u32);
     if message != 0 && thread.prepare(control, auth_priority(), false).is_some() {
-        seal_auth_message(message, bytes_sent as u32);
+        seal_auth_message(message, socket.capabilities());
     }
 }
 

@@ -10,6 +10,7 @@ use winseal_common::record::{NO_FD, kind};
 use winseal_common::rules::rule;
 use winseal_common::uring::{URING_ABI, opcode};
 
+use crate::atomic::word;
 use crate::capture::arguments::run_plan;
 use crate::event::{Event, event_function, scratch};
 use crate::kernel::{Structure, Typed, Untyped, has};
@@ -19,6 +20,10 @@ use crate::task::{Thread, pass_on_following};
 
 /// `REQ_F_FIXED_FILE`.
 const FIXED_FILE: u32 = 0x1;
+/// `REQ_F_IO_DRAIN`, `REQ_F_LINK`, `REQ_F_HARDLINK` and `REQ_F_FORCE_ASYNC`.
+const DELAYS: u32 = 0x1e;
+/// `SPLICE_F_FD_IN_FIXED`.
+const FIXED_SOURCE: u32 = 1 << 31;
 /// `PF_IO_WORKER`.
 const IO_WORKER: u32 = 0x10;
 
@@ -47,16 +52,19 @@ fn record_submission(request: Untyped) -> Option<()> {
         note_write_to(fd);
     }
 
+    if plan.traits & traits::RENAMES != 0 {
+        word!(control, renames).fetch_add(1);
+    }
+
     let thread = Thread::select(task, control)?;
-    if plan.traits & traits::IF_WATCHED != 0 {
-        let source =
-            if plan.traits & traits::TWO_ENDED != 0 { optional(request, M::SpliceSource) } else { NO_FD as u32 };
-        // Which file a ring's own slot holds is not known, so it may be a watched one.
-        let is_watched = is_fixed
-            || is_descriptor_watched(fd, if writes { rule::WRITE } else { rule::READ })
-                | is_descriptor_watched(source, rule::READ)
-                != 0;
-        is_watched.then_some(())?;
+    // This request, or one linked after it, finds its file only later.
+    let may_be_delayed = word!(thread.state, delays_requests);
+    if request.get::<u32>(M::RequestFlags) & DELAYS != 0 {
+        may_be_delayed.set(1);
+    }
+    // A file that cannot be known now may be a watched one.
+    if plan.traits & traits::IF_WATCHED != 0 && !is_fixed && may_be_delayed.get() == 0 {
+        (is_request_watched(request.0, plan.traits.into()) != 0).then_some(())?;
     }
     thread.prepare(control, Priority::Bulk, !writes)?;
     let event = Event::start(kind::URING_OP, URING_ABI, thread.ids, Priority::Bulk, 0)?;
@@ -68,6 +76,17 @@ fn record_submission(request: Untyped) -> Option<()> {
         event.set_fd(optional(request, M::RequestFd) as i32);
     }
     event.finish_cold(Priority::Bulk).then_some(())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn is_request_watched(request: u64, plan_traits: u32) -> u32 {
+    let (request, has) = (Untyped(request), |bit: u16| plan_traits as u16 & bit != 0);
+    let source = splice_source(request);
+    if has(traits::TWO_ENDED) && (source == NO_FD as u32 || is_descriptor_watched(source, rule::READ) != 0) {
+        return 1;
+    }
+    is_descriptor_watched(optional(request, M::RequestFd), if has(traits::WRITES) { rule::WRITE } else { rule::READ })
 }
 
 event_function! {
@@ -89,7 +108,7 @@ event_function! {
             opcode::CONNECT => [fd, pointer(M::ConnectAddress), int(M::ConnectLength), 0],
             opcode::SENDMSG | opcode::SENDMSG_ZC => [fd, pointer(M::MessageHeader), 0, 0],
             opcode::CLOSE => [int(M::CloseFd), 0, 0, 0],
-            opcode::SPLICE | opcode::TEE => [fd, 0, int(M::SpliceSource), 0],
+            opcode::SPLICE | opcode::TEE => [fd, 0, splice_source(request).into(), 0],
             _ => [fd, 0, 0, 0],
         };
         scratch!(event, abi).set(URING_ABI.into());
@@ -100,6 +119,15 @@ event_function! {
         scratch!(event, args[4]).set(int(M::OpenFlags));
         scratch!(event, args[5]).set(int(M::OpenMode));
         1
+    }
+}
+
+#[inline(always)]
+fn splice_source(request: Untyped) -> u32 {
+    if optional(request, M::SpliceFlags) & FIXED_SOURCE != 0 {
+        NO_FD as u32
+    } else {
+        optional(request, M::SpliceSource)
     }
 }
 

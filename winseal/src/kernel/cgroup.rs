@@ -28,9 +28,15 @@ pub fn id_of(path: &Path) -> Result<u64, Error> {
 
 /// On hybrid hosts this is not `/sys/fs/cgroup`.
 pub fn mount_point() -> Option<PathBuf> {
-    String::from_utf8_lossy(&std::fs::read("/proc/mounts").ok()?).lines().find_map(|line| {
+    mounts().into_iter().find(|(_, kind)| kind == "cgroup2").map(|(folder, _)| folder)
+}
+
+/// Each mount's folder and type.
+pub(super) fn mounts() -> Vec<(PathBuf, String)> {
+    let table = std::fs::read("/proc/mounts").unwrap_or_default();
+    let entry = |line: &str| {
         let mut words = line.split(' ').skip(1);
-        let (folder, kind) = (words.next()?, words.next()?);
-        (kind == "cgroup2").then(|| folder.replace("\\040", " ").into())
-    })
+        Some((words.next()?.replace("\\040", " ").into(), words.next()?.to_owned()))
+    };
+    String::from_utf8_lossy(&table).lines().filter_map(entry).collect()
 }

@@ -56,13 +56,16 @@ fn select(mut plan: Plan, class: Class, selection: &Selection) -> Plan {
     for (bits, applies) in [
         (traits::IF_EXECUTABLE, selection.preset != Preset::Full),
         (traits::FOLDS, is_folding && !is_silent),
+        (traits::RENAMES, !selection.watches.is_empty()),
         (traits::MAY_AUDIT, selection.records(Class::Auth)),
     ] {
         plan.traits &= if applies { u16::MAX } else { !bits };
     }
     if !is_silent {
         plan.traits |= if is_dropped { traits::IF_WATCHED } else { 0 };
-    } else if plan.traits & traits::MAY_AUDIT != 0 || is_folding && plan.traits & traits::WRITES != 0 {
+    } else if plan.traits & (traits::MAY_AUDIT | traits::RENAMES) != 0
+        || is_folding && plan.traits & traits::WRITES != 0
+    {
         plan.traits |= traits::SILENT;
     } else {
         plan = Plan::default();

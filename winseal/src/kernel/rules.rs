@@ -8,11 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
-use winseal_common::rules::{MAX_RULE_DEPTH, Place, absorb_name, rule};
+use winseal_common::rules::{MAX_RULE_DEPTH, MAX_RULES, Place, absorb_name, rule};
 
+use crate::kernel::cgroup::mounts;
 use crate::kernel::{Error, Selection};
 use crate::proto::note::WatchInfo;
 use crate::proto::text::escape;
+
+const MAX_MOUNTS_A_WATCH: usize = 64;
 
 /// Asks the probes for an open file's place and the key of its inode. `stat` would not do: on btrfs
 /// and overlayfs its device is not the one that they see.
@@ -33,12 +36,19 @@ impl Rules {
                 rules.add(keys_of(&name, salt, locate)?.0, effect.rule());
             }
         }
+        let mount_points: Vec<PathBuf> = mounts().into_iter().map(|(folder, _)| folder).collect();
         for watch in &selection.watches {
             let names = names_of(&watch.path)?;
             let mut marks = Vec::new();
             for name in &names {
                 let (by_path, by_inode) = keys_of(name, salt, locate)?;
                 marks.extend([Some(by_path), by_inode].into_iter().flatten().map(|key| rules.add(key, watch.access)));
+            }
+            // A mount within the tree can be bound elsewhere, where the tree is not above it.
+            let below =
+                mount_points.iter().filter(|mount| names.iter().any(|name| mount.starts_with(name) && *mount != name));
+            for (key, _) in below.take(MAX_MOUNTS_A_WATCH).filter_map(|mount| keys_of(mount, salt, locate).ok()) {
+                marks.extend((rules.by_key.len() < MAX_RULES / 2).then(|| rules.add(key, watch.access)));
             }
             let mut paths: Vec<String> =
                 [&watch.path].into_iter().chain(&names).map(|path| escape(path.as_os_str().as_bytes())).collect();

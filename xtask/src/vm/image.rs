@@ -21,7 +21,7 @@ mv /bin /lib* /usr /release /dummy.ko /second-init /new
 exec /new/bin/busybox switch_root /new /second-init
 ";
 
-const MOUNTS: &str = "export PATH=/bin
+const MOUNTS: &str = "export PATH=/bin RUST_TEST_NOCAPTURE=1 TERM=dumb
 mkdir -p /proc /sys /dev /tmp
 mount -t proc none /proc
 mount -t sysfs none /sys

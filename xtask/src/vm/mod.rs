@@ -20,8 +20,7 @@ use crate::tools::debian_packages;
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 /// The tests of the host's suite that depend most on the kernel, run again in each guest.
-const SUITE_IN_GUEST: &str =
-    "capture::calls capture::abi io_uring paths_are execs_keep provenance_folds watched_files predate the_kernels_tags";
+const SUITE_IN_GUEST: &str = "capture::calls capture::abi io_uring provenance_folds watched_files predate";
 
 pub struct Platform {
     /// Debian's name for the architecture.
@@ -65,7 +64,7 @@ pub fn run(platform: &Platform) -> Result<()> {
     for kernel in &downloads.kernels {
         let home = folder.join(&kernel.release);
         let script = format!(
-            "/release/deps/guest --test-threads 1 --skip lockdown && /release/deps/suite --test-threads 2 {SUITE_IN_GUEST} && /release/deps/guest lockdown"
+            "/release/deps/guest --test-threads 1 --skip lockdown; first=$?; /release/deps/suite --test-threads 1 {SUITE_IN_GUEST} && /release/deps/guest lockdown && [ $first = 0 ]"
         );
         let initrd = image::build(&home, &downloads.userland, kernel, &programs, &script)?;
         guests.push((
@@ -81,7 +80,8 @@ pub fn run(platform: &Platform) -> Result<()> {
             std::thread::sleep(Duration::from_millis(200));
         }
         let output = String::from_utf8_lossy(&fs::read(&console)?).replace('\r', "");
-        println!("\n== Linux {}\n{output}", kernel.release);
+        // The firmware's first words would reset the terminal.
+        println!("\n== Linux {}\n{}", kernel.release, output.rsplit("\x1b[2J").next().unwrap_or_default());
         failed.extend((!output.contains(image::SUCCESS)).then_some(kernel.release.as_str()));
     }
     ensure!(failed.is_empty(), "the tests failed, or did not finish, on Linux {}", failed.join(" and "));
@@ -123,7 +123,7 @@ fn boot(platform: &Platform, kernel: &Path, initrd: &Path, console: &Path) -> Re
         .arg(initrd);
     // Two CPUs come online later, in a test.
     qemu.arg("-append").arg(format!(
-        "console={} quiet loglevel=1 panic=-1 maxcpus=2 preempt=full mitigations=off winseal_guest",
+        "console={} quiet loglevel=1 panic=-1 maxcpus=2 possible_cpus=128 preempt=full mitigations=off winseal_guest",
         platform.console
     ));
     let output = File::create(console)?;

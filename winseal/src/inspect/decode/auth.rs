@@ -48,7 +48,8 @@ pub fn put_auth(details: &mut Details, fields: Fields, sender: Option<&Process>)
         details.put_text("message", message, text.marks);
         details.mark_from_caller("message");
     }
-    details.put("privileged", sender.is_some_and(may_write_audit_records));
+    let opener_could = fields.number(Field::Capabilities).is_some_and(|held| held & CAP_AUDIT_WRITE != 0);
+    details.put("privileged", opener_could && sender.is_some_and(may_write_audit_records));
 }
 
 fn decode_value(value: &[u8], may_be_hex: bool) -> Value {

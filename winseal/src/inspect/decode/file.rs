@@ -68,7 +68,14 @@ impl Files {
     }
 
     /// Returns the marks of the watches on the file, if the kernel resolved one.
-    pub fn put(&mut self, details: &mut Details, keys: &Keys, outcome: Outcome, fields: Fields) -> Option<Vec<u16>> {
+    pub fn put(
+        &mut self,
+        details: &mut Details,
+        keys: &Keys,
+        outcome: Outcome,
+        fields: Fields,
+        sends: bool,
+    ) -> Option<Vec<u16>> {
         let identity = (outcome.device, outcome.inode);
         if let Some(path) = fields.get(Field::Path) {
             self.0.insert(identity, File::new(path, outcome.inode, fields));
@@ -81,7 +88,7 @@ impl Files {
         if let Some(name) = fields.get(Field::Name) {
             put_name(details, keys, name, fields.get(Field::Base), file.map(|file| &file.path[..]));
         }
-        put_addresses(details, keys, fields, file);
+        put_addresses(details, keys, fields, file, sends);
         if outcome.device != 0 {
             details.put(keys.inode, outcome.inode);
             details.put(keys.device, format!("{}:{}", outcome.device >> 20, outcome.device & 0xf_ffff));
@@ -135,7 +142,7 @@ impl File {
 }
 
 /// The addresses that the caller passed, where the socket itself does not say the same or better.
-fn put_addresses(details: &mut Details, keys: &Keys, fields: Fields, socket: Option<&File>) {
+fn put_addresses(details: &mut Details, keys: &Keys, fields: Fields, socket: Option<&File>, sends: bool) {
     if let Some(asked) = fields
         .get(Field::LocalAddress)
         .and_then(FieldValue::address)
@@ -146,6 +153,10 @@ fn put_addresses(details: &mut Details, keys: &Keys, fields: Fields, socket: Opt
     }
     let mut addresses: Vec<String> = Vec::new();
     for value in fields.filter(|value| value.field == Field::Address) {
+        // IPv4 sends to an address of no family as if it had its own. To `connect` it means nobody.
+        let as_ipv4 = [&[libc::AF_INET as u8, 0], value.bytes.get(2..).unwrap_or_default()].concat();
+        let is_unspecified = value.bytes.len() >= 16 && value.bytes.starts_with(&[0, 0]) && value.bytes[2..8] != [0; 6];
+        let value = if is_unspecified && sends { FieldValue { bytes: &as_ipv4, ..value } } else { value };
         addresses.extend(value.address().filter(|address| !addresses.contains(address)));
         if value.has_mark(marks::CUT) {
             details.mark_cut("remotes");

@@ -20,10 +20,10 @@ pub fn put_labels(details: &mut Details, watches: &[WatchInfo], kind: u16, marks
         // A call that only names a file is matched by that name. So is a script, whose path is its interpreter's.
         let name = details.get(if kind == kind::EXEC { "filename" } else { key }).and_then(Value::as_str);
         let name = name.filter(|_| marks.is_none() || kind == kind::EXEC).map(|name| normalised(name, details));
-        let covers = |watch: &&WatchInfo| {
-            marks.iter().flatten().any(|mark| watch.marks.contains(mark))
-                || name.iter().any(|name| watch.paths.iter().any(|path| is_within(name, path)))
-        };
+        // The kernel gives only the nearest few marks, so the watches above those count too.
+        let marked = watches.iter().filter(|watch| marks.iter().flatten().any(|mark| watch.marks.contains(mark)));
+        let names: Vec<&String> = marked.flat_map(|watch| &watch.paths).chain(&name).collect();
+        let covers = |watch: &&WatchInfo| names.iter().any(|name| watch.paths.iter().any(|path| is_within(name, path)));
         matched.extend(
             watches
                 .iter()
@@ -56,6 +56,7 @@ fn accesses(kind: u16, details: &Details) -> [u32; 2] {
     };
     let bit_if = |holds: bool, bit: u32| if holds { bit } else { 0 };
     match (name, calls::CALLS.iter().find(|call| call.name == name).map(|call| call.class)) {
+        _ if call_traits & traits::EITHER_WAY != 0 => [READ | WRITE, 0],
         _ if call_traits & traits::TWO_ENDED != 0 => [READ, WRITE],
         _ if call_traits & traits::TRANSFER != 0 => [if call_traits & traits::WRITES != 0 { WRITE } else { READ }, 0],
         ("execve" | "execveat", _) => [EXECUTE, 0],

@@ -1,18 +1,19 @@
 //! Who forked whom. A process stays known for as long as a descendant lives.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use serde_json::{Value, json};
 
 use crate::inspect::decode::Details;
+use crate::inspect::decode::recent::Recent;
 
+const MAX_PROCESSES: usize = 200_000;
 const MAX_ANCESTORS_SHOWN: usize = 64;
 
 /// The living processes, by id.
 #[derive(Default)]
-pub struct Lineage(HashMap<String, Rc<Node>>);
+pub struct Lineage(Recent<String, Rc<Node>>);
 
 pub struct Node {
     pub id: String,
@@ -27,7 +28,13 @@ impl Lineage {
     pub fn process(&mut self, pid: u64, id: &str) -> Rc<Node> {
         let new =
             || Rc::new(Node { id: id.to_owned(), pid, executable: RefCell::default(), parent: RefCell::default() });
-        self.0.entry(id.to_owned()).or_insert_with(new).clone()
+        let node = self.0.get(id).cloned().unwrap_or_else(new);
+        // Exits can be filtered out, so the longest silent are forgotten rather than kept for ever.
+        if self.0.recent_count() >= MAX_PROCESSES {
+            self.0.begin_segment();
+        }
+        self.0.insert(id.to_owned(), node.clone());
+        node
     }
 
     pub fn end(&mut self, id: &str) {

@@ -18,6 +18,7 @@ pub use process::Process;
 use serde_json::{Value, json};
 pub use stream::EventStream;
 use winseal_common::fields::{Encoding, Field, marks};
+use winseal_common::plan::op;
 use winseal_common::record::{Abi, Header, Outcome, kind};
 use winseal_common::{calls, uring};
 
@@ -125,7 +126,8 @@ impl Decoder {
         if let Some(opcode) = fields.number(Field::UringOp) {
             details.put("op", uring::op_name(opcode).map_or_else(|| format!("op_{opcode}"), str::to_owned));
         }
-        let marks = self.put_files(details, outcome, fields);
+        let sends = event.name != "connect" && details.get("op").is_none_or(|op| op != "connect");
+        let marks = self.put_files(details, outcome, fields, sends);
         match header.kind {
             kind::CONTEXT | kind::OPEN_FILE | kind::MODULE_LOAD | kind::URING_OP => {}
             kind::MORE_ARGV => {
@@ -149,6 +151,13 @@ impl Decoder {
             kind => details.put("kind", kind),
         }
         self.put_arguments(details, fields);
+        let steps = calls::by_kind(header.kind).map_or(&[][..], |call| call.steps).iter();
+        for field in steps
+            .filter(|step| matches!(step.op, op::WORD_AT | op::UINT_AT))
+            .filter_map(|step| Field::from_id(step.field))
+        {
+            details.mark_from_caller(field.name());
+        }
         if !self.info.watches.is_empty() {
             put_labels(details, &self.info.watches, header.kind, &marks);
         }
@@ -160,12 +169,12 @@ impl Decoder {
         }
     }
 
-    fn put_files(&mut self, details: &mut Details, outcome: Outcome, fields: Fields) -> Marks {
+    fn put_files(&mut self, details: &mut Details, outcome: Outcome, fields: Fields, sends: bool) -> Marks {
         let (first, second) = fields.split_at(Field::SecondFile);
         let second = second.and_then(|(marker, fields)| Some((parse_body(marker.bytes)?.0, fields)));
         [
-            self.files.put(details, &FIRST, outcome, first),
-            second.and_then(|(outcome, fields)| self.files.put(details, &SECOND, outcome, fields)),
+            self.files.put(details, &FIRST, outcome, first, sends),
+            second.and_then(|(outcome, fields)| self.files.put(details, &SECOND, outcome, fields, sends)),
         ]
     }
 

@@ -31,7 +31,14 @@ impl<K: Hash + Eq, V> Recent<K, V> {
         self.current.insert(key, value);
     }
 
-    pub fn remove(&mut self, key: &K) {
+    pub fn recent_count(&self) -> usize {
+        self.current.len()
+    }
+
+    pub fn remove<Q: Hash + Eq + ?Sized>(&mut self, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
         self.current.remove(key);
         self.previous.remove(key);
     }
