@@ -32,11 +32,9 @@ fn count_writes(scratch: &Scratch, pid: u32) -> u64 {
 fn a_cpus_that_come_online_later_are_recorded_in_bounded_memory() {
     let scratch = scratch();
     let cpus = |state: &str| std::fs::read_to_string(format!("/sys/devices/system/cpu/{state}")).unwrap();
-    // QEMU's Arm board has no empty sockets.
-    assert_eq!(
-        [cpus("online"), cpus("possible")],
-        ["0-1\n", if cfg!(target_arch = "x86_64") { "0-127\n" } else { "0-3\n" }]
-    );
+    // QEMU's Arm board has no empty sockets, and later kernels do not count those of its x86 one.
+    let has_empty_sockets = cfg!(target_arch = "x86_64") && scratch.shell("uname -r").success().starts_with("6.1.");
+    assert_eq!([cpus("online"), cpus("possible")], ["0-1\n", if has_empty_sockets { "0-127\n" } else { "0-3\n" }]);
     let agent = record_host(&scratch, &[]);
     assert!(agent.map_bytes() < 80 << 20, "{}", agent.map_bytes());
     let pids = [2, 3].map(|cpu| {
