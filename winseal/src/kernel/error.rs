@@ -58,7 +58,7 @@ pub fn check_privileges() -> Result<(), Error> {
 
 /// Turns the verifier's log, which can be megabytes, into its cause.
 pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
-    // Lockdown withdraws this helper, and securityfs, which would say so, is often not mounted.
+    // Lockdown withdraws these helpers, and securityfs, which would say so, is often not mounted.
     let reason = log.lines().rev().find(|line| {
         !line.is_empty()
             && !line.starts_with("processed ")
@@ -67,7 +67,7 @@ pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
             && !line.starts_with("subprog ")
     });
     match reason.unwrap_or("it gave no reason") {
-        reason if reason.contains("bpf_probe_read_kernel") => Error::Lockdown,
+        reason if reason.contains("bpf_probe_read#") || reason.contains("bpf_probe_read_kernel#") => Error::Lockdown,
         reason => Error::Rejected { program, reason: reason.to_owned() },
     }
 }
