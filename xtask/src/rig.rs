@@ -11,7 +11,8 @@ use tempfile::TempDir;
 use crate::shell::{CommandExt, command, files_below, target_dir};
 
 pub fn build_release() -> Result<()> {
-    command("cargo build --locked --release --package winseal").run()
+    // With the tests' programs, so that every task builds the dependencies with the same features.
+    command("cargo build --locked --release --workspace --exclude xtask").run()
 }
 
 pub struct Rig {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::rig::build_release;
 use crate::shell::{CommandExt, command, require_root};
 use crate::tools::{BpfToolchain, debian_packages};
 use crate::{demo, docs, ebpf, tidy, vm};
@@ -25,7 +26,7 @@ pub fn run() -> Result<()> {
     step("the eBPF object matches its sources");
     ebpf::check(&toolchain)?;
     step("tests");
-    command("cargo build --locked --release --workspace --exclude xtask").run()?;
+    build_release()?;
     command("cargo test --locked --release --workspace --exclude xtask --lib --test suite").run()?;
     step("the demo");
     demo::show()?;

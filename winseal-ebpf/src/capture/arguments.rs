@@ -57,7 +57,7 @@ event_function! {
             let (op, arg, extra, field) = (step.op.into(), step.arg.into(), step.extra.into(), step.field.into());
             match step.op {
                 op::END => break,
-                ..op::ADDRESS => run_file_step(event.index(), op, arg, extra),
+                op::FILE..op::ADDRESS => run_file_step(event.index(), op, arg, extra),
                 op::ADDRESS..op::INT => run_memory_step(event.index(), op, arg, extra, field),
                 op::INT.. => run_number_step(event.index(), op, arg, extra, field),
             };
