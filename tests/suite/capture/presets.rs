@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use winseal_tests::workload::{fork, write_bytes};
 use winseal_tests::{Agent, Cgroup, Events, Scratch, sys, wait_until};
@@ -24,6 +25,8 @@ fn provenance_folds_repeats_but_never_a_new_flow() {
     let (scratch, outside) = (Scratch::default(), Cgroup::default());
     ["shared", "secret"].iter().for_each(|name| scratch.write(name, "0123456789"));
     let agent = Agent::start(&scratch, &["--preset", "provenance"]);
+    // A repeat that meets the agent sealing its count is sealed too, which would blur the counts here.
+    agent.signal(Signal::STOP);
     let overwrite = || File::options().write(true).open("shared").unwrap().write_all(b"X").unwrap();
     let pid = agent.run(|| {
         let shared = File::open("shared").unwrap();
@@ -56,6 +59,7 @@ fn provenance_folds_repeats_but_never_a_new_flow() {
         (0..2).for_each(|_| assert!(sys!(mmap, 0, 12288, 3, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) > 0));
         assert!(sys!(mmap, 0, 12288, 7, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) > 0);
     });
+    agent.signal(Signal::CONT);
     let events = agent.finish().like(&json!({"pid": pid}));
 
     assert_eq!(runs(&events, &json!({"event": "pread64", "path": scratch.text("shared")})), [1, 99, 1, 99, 1, 99]);
