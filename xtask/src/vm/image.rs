@@ -29,6 +29,7 @@ mount -t devtmpfs none /dev
 mount -t cgroup2 none /sys/fs/cgroup
 mount -t securityfs none /sys/kernel/security
 ip link set lo up
+hostname guest
 ";
 
 /// Builds an initrd in `home` that runs `script` and powers off.
