@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 use winseal_common::calls;
 use winseal_tests::workload::{pin_to_cpu, write_bytes};
-use winseal_tests::{Agent, Cgroup, Scratch, Server, run, sys, wait_until};
+use winseal_tests::{Agent, Cgroup, Mount, Scratch, Server, run, sys, wait_until, words};
 
 fn scratch() -> Scratch {
     let is_guest = std::fs::read_to_string("/proc/cmdline").unwrap().contains("winseal_guest");
@@ -18,6 +18,14 @@ fn scratch() -> Scratch {
 
 fn record_host<'a>(scratch: &'a Scratch, options: &[&str]) -> Agent<'a> {
     Agent::spawn(scratch, Cgroup::default(), scratch.agent_command(options))
+}
+
+fn with_two_capabilities<'a>(scratch: &'a Scratch, options: &[&str]) -> Agent<'a> {
+    let unlimited = scratch.agent_command(options);
+    let mut limited = Command::new("/usr/bin/setpriv");
+    limited.args(["--bounding-set", "-all,+bpf,+perfmon", "--inh-caps", "-all"]);
+    limited.arg(unlimited.get_program()).args(unlimited.get_args()).current_dir(scratch.root());
+    Agent::spawn(scratch, Cgroup::default(), limited)
 }
 
 fn count_writes(scratch: &Scratch, pid: u32) -> u64 {
@@ -124,7 +132,7 @@ fn c_under_full_preemption_every_call_is_recorded_or_counted() {
 fn d_a_server_on_the_recorded_host_does_not_feed_on_itself() {
     let scratch = scratch();
     let server = Server::start(&scratch);
-    let mut agent = record_host(&scratch, &server.agent_options());
+    let mut agent = record_host(&scratch, &words(&server.agent_options(), &[]));
     agent.wait_for_message("shipping to");
     let pause = |marker: &str| {
         std::thread::sleep(Duration::from_secs(3));
@@ -148,14 +156,7 @@ fn e_two_capabilities_are_enough_with_no_tracefs_and_perf_events_forbidden() {
     let scratch = scratch();
     std::fs::write("/proc/sys/kernel/perf_event_paranoid", "4").unwrap();
     assert!(!std::fs::read_to_string("/proc/mounts").unwrap().contains("tracefs"));
-    let unlimited = scratch.agent_command(&[]);
-    let mut limited = Command::new("/usr/bin/setpriv");
-    limited
-        .args(["--bounding-set", "-all,+bpf,+perfmon", "--inh-caps", "-all"])
-        .arg(unlimited.get_program())
-        .args(unlimited.get_args())
-        .current_dir(scratch.root());
-    let agent = Agent::spawn(&scratch, Cgroup::default(), limited);
+    let agent = with_two_capabilities(&scratch, &[]);
     assert!(
         std::fs::read_to_string(format!("/proc/{}/status", agent.pid())).unwrap().contains("CapEff:\t000000c000000000")
     );
@@ -165,9 +166,26 @@ fn e_two_capabilities_are_enough_with_no_tracefs_and_perf_events_forbidden() {
     events.one(&json!({"event": "process", "pid": 1}));
 }
 
+#[test]
+fn f_pinned_probes_record_the_death_of_their_agent_and_whoever_gets_its_pid() {
+    let scratch = scratch();
+    let _pins = Mount::bpf(scratch.path("bpf"));
+    let options = ["--pin", "bpf", "--preset", "provenance"];
+    let mut agent = with_two_capabilities(&scratch, &options);
+    let pid = agent.pid();
+    agent.kill();
+    wait_until("a process gets the agent's pid", || {
+        std::fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
+        agent.run(|| drop(File::create("marker"))) == pid
+    });
+    let events = with_two_capabilities(&scratch, &options).finish().like(&json!({"run": 1, "pid": pid}));
+    events.one(&json!({"event": "openat", "path": scratch.text("marker")}));
+    assert!(!events.like(&json!({"event": "exit", "signal": 9})).is_empty());
+}
+
 /// Last, since a lockdown lasts until the machine is restarted.
 #[test]
-fn f_a_lockdown_is_named_with_its_remedy() {
+fn z_a_lockdown_is_named_with_its_remedy() {
     let scratch = scratch();
     std::fs::write("/sys/kernel/security/lockdown", "confidentiality").unwrap();
     run(Command::new("umount").arg("/sys/kernel/security")).success();

@@ -1,15 +1,15 @@
 //! An agent that records a cgroup of the test's own.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
 
 use aya::maps::{Array, Map, MapData};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use crate::workload::{self, Forked};
-use crate::{Events, Scratch, wait_until};
+use crate::{Events, Scratch, Service, wait_until};
 
 pub struct Cgroup {
     pub path: PathBuf,
@@ -54,9 +54,10 @@ impl Drop for Cgroup {
     }
 }
 
+/// Dropping it kills it.
 pub struct Agent<'a> {
     scratch: &'a Scratch,
-    process: Child,
+    service: Service,
     pub cgroup: Cgroup,
 }
 
@@ -73,19 +74,9 @@ impl<'a> Agent<'a> {
 
     /// Returns once `command`, which starts an agent, is recording.
     pub fn spawn(scratch: &'a Scratch, cgroup: Cgroup, mut command: Command) -> Self {
-        let process = command.stderr(File::create(scratch.path("agent.err")).unwrap()).spawn().unwrap();
-        let mut agent = Self { scratch, process, cgroup };
-        agent.wait_for_message("recording as");
-        agent
-    }
-
-    pub fn wait_for_message(&mut self, words: &str) {
-        wait_until(&format!("the agent says {words:?}"), || {
-            let has_ended = self.process.try_wait().unwrap().is_some();
-            let messages = self.scratch.read("agent.err");
-            assert!(!has_ended || messages.contains(words), "the agent ended: {messages}");
-            messages.contains(words)
-        });
+        let mut service = Service::spawn(&mut command, scratch.path("agent.err"));
+        service.wait_for_message("recording as");
+        Self { scratch, service, cgroup }
     }
 
     /// Runs `work` in a recorded process, and returns its pid.
@@ -93,18 +84,8 @@ impl<'a> Agent<'a> {
         self.cgroup.start(self.scratch, work).join()
     }
 
-    pub fn pid(&self) -> u32 {
-        self.process.id()
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.process), signal).unwrap();
-    }
-
     pub fn stop(mut self) {
-        self.signal(Signal::TERM);
-        let status = self.process.wait().unwrap();
-        assert!(status.success(), "{status}: {}", self.scratch.read("agent.err"));
+        self.stop_with(Signal::TERM);
     }
 
     /// Stops the agent, and returns the events of its log, which must be intact.
@@ -141,10 +122,16 @@ impl<'a> Agent<'a> {
     }
 }
 
-/// Dropping an agent kills it.
-impl Drop for Agent<'_> {
-    fn drop(&mut self) {
-        self.process.kill().ok();
-        self.process.wait().ok();
+impl Deref for Agent<'_> {
+    type Target = Service;
+
+    fn deref(&self) -> &Service {
+        &self.service
+    }
+}
+
+impl DerefMut for Agent<'_> {
+    fn deref_mut(&mut self) -> &mut Service {
+        &mut self.service
     }
 }

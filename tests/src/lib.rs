@@ -2,8 +2,13 @@
 
 mod agent;
 mod log;
+mod proxy;
+mod raw_agent;
+mod s3;
 mod scratch;
 mod server;
+mod service;
+mod sshd;
 #[expect(unsafe_code, reason = "workloads fork and make raw syscalls")]
 pub mod workload;
 
@@ -13,8 +18,13 @@ use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Cgroup};
 pub use log::{Events, Log, Verified};
+pub use proxy::Proxy;
+pub use raw_agent::RawAgent;
+pub use s3::S3;
 pub use scratch::{Mount, Scratch};
-pub use server::Server;
+pub use server::{Server, remote_options};
+pub use service::{Service, free_port};
+pub use sshd::Sshd;
 
 /// A bound on waiting for something that must happen, long enough for an emulated machine.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -35,6 +45,11 @@ pub fn winseal(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments);
     command
+}
+
+/// Joins lists of options.
+pub fn words<'a>(owned: &'a [String], more: &[&'a str]) -> Vec<&'a str> {
+    owned.iter().map(String::as_str).chain(more.iter().copied()).collect()
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {

@@ -62,18 +62,13 @@ impl<'a> Log<'a> {
         impl<F: FnMut(&Header, &[u8])> Sink for Visitor<F> {
             fn begin_run(&mut self, _: RunIdentity) {}
 
-            fn event(&mut self, header: &Header, body: &[u8]) -> io::Result<()> {
+            fn event(&mut self, header: &Header, body: &[u8], _: Option<i64>) -> io::Result<()> {
                 self.0(header, body);
                 Ok(())
             }
         }
         let identities = Identities::read(&[self.scratch.path("auditor.key")]).unwrap();
-        let request = Request {
-            paths: vec![self.scratch.path(&self.folder)],
-            identities,
-            pinned_chains: [].into(),
-            max_heartbeat_age: None,
-        };
+        let request = Request { paths: vec![self.scratch.path(&self.folder)], identities, ..Request::default() };
         inspect::verify(&request, Some(&mut Visitor(visit))).unwrap();
     }
 
@@ -90,7 +85,7 @@ impl<'a> Log<'a> {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.segments().iter().map(|path| path.metadata().unwrap().len()).sum()
+        self.segments().iter().map(|path| path.metadata().map_or(0, |file| file.len())).sum()
     }
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Log, Ran, run, winseal};
+use crate::{Log, Ran, Service, run, winseal};
 
 pub struct Scratch {
     folder: TempDir,
@@ -45,7 +45,8 @@ impl Scratch {
     /// A winseal command that runs in this folder.
     pub fn winseal(&self, arguments: &[&str]) -> Command {
         let mut command = winseal(arguments);
-        command.current_dir(self.root());
+        // No test depends on how fast the machine is.
+        command.current_dir(self.root()).env("WINSEAL_DRAIN_TIMEOUT", "170s");
         command
     }
 
@@ -70,6 +71,41 @@ impl Scratch {
         run(self.agent_command(options).args(["--", "sh", "-ec", script]))
     }
 
+    /// Makes `host.key`, `host.pub`, `known_hosts` and `agent.key`, and returns the last one's public key.
+    pub fn make_ssh_keys(&self) -> String {
+        let host_key = self.run(&["keygen", "--ssh", "--out", "host.key"]).success();
+        self.write("known_hosts", format!("[127.0.0.1]:* {host_key}\n"));
+        self.write("host.pub", host_key);
+        self.run(&["keygen", "--ssh", "--out", "agent.key"]).success()
+    }
+
+    /// An agent that only ships what is in the folder `log`, and ends when the server has it.
+    pub fn shipper(&self, options: &[&str]) -> (Service, Mount) {
+        let pins = Mount::bpf(self.path("no-pins"));
+        let mut command = self.winseal(&["unpin", "--dir", "log", "--name", "web-1", "--pin", "no-pins"]);
+        (Service::spawn(command.args(options), self.path("shipper.err")), pins)
+    }
+
+    /// Ships the folder `log` to its end, and returns what the agent said.
+    pub fn ship(&self, options: &[&str]) -> String {
+        let (mut shipper, _pins) = self.shipper(options);
+        assert!(shipper.wait().success(), "{}", shipper.messages());
+        shipper.messages()
+    }
+
+    /// Puts a file of noise in the folder `log`. To a server it is as good as any segment.
+    pub fn fake_segment(&self, index: u32, bytes: usize) {
+        let mut noise = vec![0; bytes];
+        fastrand::Rng::with_seed(index.into()).fill(&mut noise);
+        std::fs::create_dir_all(self.path("log")).unwrap();
+        self.write(&format!("log/00000001-0000000000000000-{index:08}.wseg"), noise);
+    }
+
+    pub fn json(&self, arguments: &[&str]) -> serde_json::Value {
+        let ran = self.run(&[arguments, &["--json"]].concat());
+        serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:#?}"))
+    }
+
     pub fn log(&self, folder: &str) -> Log<'_> {
         Log::new(self, folder)
     }
@@ -80,8 +116,17 @@ pub struct Mount(PathBuf);
 
 impl Mount {
     pub fn tmpfs(path: PathBuf, size: &str) -> Self {
+        Self::new(path, "tmpfs", &format!("size={size}"))
+    }
+
+    /// What is pinned in it goes with it.
+    pub fn bpf(path: PathBuf) -> Self {
+        Self::new(path, "bpf", "mode=700")
+    }
+
+    fn new(path: PathBuf, kind: &str, options: &str) -> Self {
         std::fs::create_dir_all(&path).unwrap();
-        run(Command::new("mount").args(["-t", "tmpfs", "-o", &format!("size={size}"), "none"]).arg(&path)).success();
+        run(Command::new("mount").args(["-t", kind, "-o", options, "none"]).arg(&path)).success();
         Self(path)
     }
 }

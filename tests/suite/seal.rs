@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use num_bigint::BigUint;
 use winseal::kernel::frame::for_each_record;
-use winseal::kernel::{Probes, Selection};
+use winseal::kernel::{Probes, Sealer, Selection};
 use winseal::proto::epoch::OneTimeKey;
 use winseal::proto::event::parse_body;
 use winseal_common::calls;
@@ -25,10 +25,10 @@ fn reference_tag(key: OneTimeKey, record: &[u8]) -> u64 {
 }
 
 /// Loaded but never attached, so they record nothing.
-fn with_probes(test: impl FnOnce(&mut Probes)) {
+fn with_probes(test: impl FnOnce(&Sealer)) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _context = runtime.enter();
-    test(&mut Probes::load(&Selection::default()).unwrap());
+    test(&Probes::load(&Selection::default()).unwrap().1);
 }
 
 #[test]
@@ -37,16 +37,16 @@ fn the_kernels_tags_match_big_integer_arithmetic_at_every_length() {
     let mut half =
         move || [1, P - 1, P, 0xffff_ffff, random.u64(..P), random.u64(..P), random.u64(..P)][random.usize(..7)];
     let keys: Vec<_> = (0..1 << EPOCH_BITS).map(|_| OneTimeKey { x: half(), pad: half() }).collect();
-    with_probes(|probes| {
-        keys.iter().enumerate().for_each(|(seq, key)| probes.shared.load_key(seq as u64, *key));
-        probes.shared.publish_limit(keys.len() as u64);
+    with_probes(|sealer| {
+        keys.iter().enumerate().for_each(|(seq, key)| sealer.shared.load_key(seq as u64, *key));
+        sealer.shared.publish_limit(keys.len() as u64);
         let mut random = fastrand::Rng::with_seed(3);
         let mut lengths_seen = vec![false; MAX_RECORD_BYTES + 1];
         let in_parts = [PART_BYTES + 1, PART_BYTES + 24, 2 * PART_BYTES, 2 * PART_BYTES + 1, MAX_BODY_BYTES];
         for len in (0..=PART_BYTES).chain(in_parts).chain([24; 500]) {
             for body in [vec![0xff; len], (0..len).map(|_| random.u8(..)).collect()] {
                 let (mut joined, mut records) = (Vec::new(), 0);
-                for_each_record(&probes.seal_note(&body).unwrap().unwrap(), |header, part, tag| {
+                for_each_record(&sealer.seal_note(&body).unwrap().unwrap(), |header, part, tag| {
                     let (key, record) = (keys[header.seq as usize], [bytemuck::bytes_of(&header), part].concat());
                     assert_eq!(tag, reference_tag(key, &record), "the kernel, at length {}", record.len());
                     assert_eq!(tag, key.tag(&[&record[..], &[0xaa; 8]].concat(), record.len()), "the verifier");
@@ -56,6 +56,7 @@ fn the_kernels_tags_match_big_integer_arithmetic_at_every_length() {
                 })
                 .unwrap();
                 assert_eq!((joined, records), (body, part_count(len)));
+                sealer.commit(&Default::default());
             }
         }
         assert!(lengths_seen[HEADER_BYTES..].iter().all(|seen| *seen));
@@ -64,13 +65,13 @@ fn the_kernels_tags_match_big_integer_arithmetic_at_every_length() {
 
 #[test]
 fn nothing_is_numbered_without_a_key_or_sealed_under_a_zeroed_one() {
-    with_probes(|probes| {
-        assert_eq!(probes.seal_note(b"{}").unwrap(), None);
-        assert_eq!(probes.shared.counter(), 0);
+    with_probes(|sealer| {
+        assert_eq!(sealer.seal_note(b"{}").unwrap(), None);
+        assert_eq!(sealer.shared.counter(), 0);
 
-        probes.shared.publish_limit(1 << EPOCH_BITS);
+        sealer.shared.publish_limit(1 << EPOCH_BITS);
         let mut tags = Vec::new();
-        for_each_record(&probes.seal_note(b"{}").unwrap().unwrap(), |_, _, tag| tags.push(tag)).unwrap();
+        for_each_record(&sealer.seal_note(b"{}").unwrap().unwrap(), |_, _, tag| tags.push(tag)).unwrap();
         assert!(matches!(tags[..], [tag] if tag >= P), "{tags:?} could verify");
     });
 }

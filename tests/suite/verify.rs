@@ -24,7 +24,7 @@ fn three_runs() -> Scratch {
 fn one_changed_bit_anywhere_in_the_servers_copy_is_tampering() {
     let scratch = Scratch::default();
     let server = Server::start(&scratch);
-    scratch.record(&[&server.agent_options()[..], &["--drain-timeout", "3m"]].concat(), "cat /etc/passwd").success();
+    scratch.record(&winseal_tests::words(&server.agent_options(), &[]), "cat /etc/passwd").success();
     let store = scratch.log("store");
     store.verify(&[]).is("intact", &[]);
 

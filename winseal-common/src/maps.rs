@@ -129,23 +129,28 @@ pub struct Control {
     pub generation: u64,
     /// One while the agent waits for a wake-up instead of polling.
     pub agent_asleep: u64,
-    /// The agent's pid as the host sees it.
+    /// The agent's pid as the host sees it, or [`NO_AGENT`].
     pub agent_pid: u64,
     /// One when the next loss must seal a marker.
     pub loss_armed: u64,
     /// One while some fold has repeats that are not sealed yet.
     pub folds_pending: u64,
-    /// Zero to have the snapshot only list the processes.
-    pub snapshot_seals: u64,
+    /// One while events are recorded. Unlike attaching and detaching, it switches every probe at once.
+    pub recording: u64,
     /// Counts the renames on the host, while there are watches.
     pub renames: u64,
     _switch_line: [u64; 8],
     /// The kernel's view of a file that the agent asked about, and the key of its inode.
     pub place: Place,
     pub inode_key: u64,
+    /// Zero to have the snapshot only list the processes.
+    pub snapshot_seals: u64,
     /// Totals since the run began, by [`LossCause`].
     pub lost: [u64; LossCause::ALL.len()],
 }
+
+/// Pinned probes outlive their agent, and must not overlook the next process that gets its pid.
+pub const NO_AGENT: u64 = u64::MAX;
 
 /// The agent's notes are sealed in this cache and read straight from it.
 pub const NOTE_CACHE: u32 = 0;

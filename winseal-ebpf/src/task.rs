@@ -49,7 +49,7 @@ impl Thread {
     #[inline(always)]
     pub fn select(task: Typed, control: *mut Control) -> Option<Self> {
         let ids = ids_of(task);
-        if is_agent(ids.pid, control) {
+        if is_agent(ids.pid, control) || word!(control, recording).get() == 0 {
             return None;
         }
         let by_descent = setting!(by_descent) != 0;

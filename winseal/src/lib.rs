@@ -2,7 +2,7 @@
 //! scripts and programs should use the command line and the formats in docs/.
 //!
 //! Imports point one way: `cli`, then the roles (`agent`, `server`, `inspect`), then the adapters
-//! (`kernel`, `ssh`, `store`), then `proto`.
+//! (`kernel`, `monitor`, `s3`, `ssh`, `store`), then `proto`.
 
 #![doc(hidden)]
 
@@ -11,7 +11,9 @@ pub mod cli;
 pub mod inspect;
 #[expect(unsafe_code, reason = "the one module that talks to the kernel through raw memory")]
 pub mod kernel;
+pub mod monitor;
 pub mod proto;
+pub mod s3;
 pub mod server;
 pub mod ssh;
 pub mod store;

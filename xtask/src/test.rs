@@ -4,17 +4,30 @@ use anyhow::Result;
 
 use crate::rig::build_release;
 use crate::shell::{CommandExt, command, require_root};
-use crate::tools::{BpfToolchain, debian_packages};
+use crate::tools::{BpfToolchain, conda_program, debian_packages};
 use crate::{demo, docs, ebpf, tidy, vm};
 
 /// The programs that the tests run, or compare winseal with.
-const PACKAGES: &[&str] =
-    &["age", "git", "mount", "openssh-client", "openssh-server", "python3", "sqlite3", "strace", "sudo", "util-linux"];
+const PACKAGES: &[&str] = &[
+    "age",
+    "curl",
+    "git",
+    "mount",
+    "openssh-client",
+    "openssh-server",
+    "python3",
+    "python3-prometheus-client",
+    "sqlite3",
+    "strace",
+    "sudo",
+    "util-linux",
+];
 
 pub fn run() -> Result<()> {
     require_root("testing")?;
     debian_packages(PACKAGES)?;
     let toolchain = BpfToolchain::install()?;
+    let weed = conda_program("seaweedfs=4.18", "weed")?;
 
     step("rustfmt and tidy");
     command("cargo fmt --all --check").run()?;
@@ -27,7 +40,9 @@ pub fn run() -> Result<()> {
     ebpf::check(&toolchain)?;
     step("tests");
     build_release()?;
-    command("cargo test --locked --release --workspace --exclude xtask --lib --test suite").run()?;
+    command("cargo test --locked --release --workspace --exclude xtask --lib --test suite")
+        .env("WINSEAL_TEST_WEED", weed)
+        .run()?;
     step("the demo");
     demo::show()?;
     step("stock kernels");

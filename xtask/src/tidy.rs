@@ -7,10 +7,12 @@ use anyhow::{Result, ensure};
 use crate::shell::files_below;
 
 /// A module may import only from lower layers.
-const LAYERS: [&[&str]; 5] = [&["proto"], &["store"], &["kernel", "ssh"], &["agent", "server", "inspect"], &["cli"]];
+const LAYERS: [&[&str]; 5] =
+    [&["proto"], &["store"], &["kernel", "monitor", "s3", "ssh"], &["agent", "server", "inspect"], &["cli"]];
 
 /// Words that may appear only in the named module.
-const CONFINED: [(&str, &str); 3] = [("aya::", "kernel"), ("unsafe {", "kernel"), ("russh::", "ssh")];
+const CONFINED: [(&str, &str); 5] =
+    [("aya::", "kernel"), ("unsafe {", "kernel"), ("russh::", "ssh"), ("object_store::", "s3"), ("hyper::", "monitor")];
 
 const NOT_IN_PROTO: [&str; 6] = ["std::fs", "std::io", "tokio::", "SystemTime", "Instant", "SystemRandom"];
 

@@ -52,6 +52,27 @@ pub fn debian_packages(packages: &[&str]) -> Result<()> {
         .run()
 }
 
+/// A program that Debian lacks: the one on the PATH, or else conda-forge's.
+pub fn conda_program(package: &str, program: &str) -> Result<PathBuf> {
+    let prefix = cache_dir()?.join(package.replace('=', "-"));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let find = || {
+        std::env::split_paths(&path)
+            .chain([prefix.join("bin")])
+            .map(|folder| folder.join(program))
+            .find(|file| file.is_file())
+    };
+    if find().is_none() {
+        eprintln!("installing {package} from conda-forge in {}", prefix.display());
+        command("micromamba create --quiet --yes --channel conda-forge --prefix")
+            .arg(&prefix)
+            .arg(package)
+            .run()
+            .with_context(|| format!("install micromamba, or put `{program}` of {package} on the PATH"))?;
+    }
+    find().with_context(|| format!("{package} has no {program}"))
+}
+
 /// What builds for the BPF target, with no nightly Rust and no system LLVM.
 pub struct BpfToolchain {
     /// The rustup toolchain to use, if the default one is another version.

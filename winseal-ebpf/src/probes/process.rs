@@ -5,7 +5,7 @@ use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use winseal_common::calls::Class;
 use winseal_common::fields::{ARGV_PIECE_BYTES, Field, MAX_ARGV_PIECES, MAX_TEXT_BYTES, marks};
-use winseal_common::maps::{Control, Priority};
+use winseal_common::maps::{Control, NO_AGENT, Priority};
 use winseal_common::offsets::Member as M;
 use winseal_common::plan::traits;
 use winseal_common::record::kind;
@@ -125,6 +125,9 @@ fn record_fork(child: Typed) -> Option<()> {
 fn record_exit() -> Option<()> {
     let (task, control) = (Typed::current_task(), control()?);
     let signal = task.follow(M::TaskSignal);
+    if signal.get::<u32>(M::SignalLive) == 0 && is_agent(ids_of(task).pid, control) {
+        word!(control, agent_pid).set(NO_AGENT);
+    }
     // Threads that end together can all find none left alive, so the first of them claims the end.
     let ends_process = signal.get::<u32>(M::SignalLive) == 0
         && state_of(task.follow(M::TaskLeader), false).is_none_or(|leader| word!(leader, exit_recorded).swap(1) == 0);

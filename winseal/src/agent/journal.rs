@@ -5,17 +5,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tracing::{error, info};
+use tracing::{error, info, warn};
 use winseal_common::fields::Field;
 use winseal_common::record::{flags, kind};
 
-use crate::agent::Options;
+use crate::agent::loss::tally;
 use crate::agent::progress::Progress;
-use crate::kernel::frame::for_each_record;
+use crate::agent::vitals::Vitals;
+use crate::kernel::Sealer;
+use crate::kernel::frame::{first_header, for_each_record};
+use crate::kernel::handover::Written;
 use crate::kernel::secret::{random, with_secrets};
 use crate::proto::container::{ContainerRef, container_of};
 use crate::proto::event::parse_body;
-use crate::proto::opening::{Announcement, Opening};
+use crate::proto::note::Note;
+use crate::proto::opening::Opening;
 use crate::proto::pack::Packer;
 use crate::proto::segment::{SegmentHeader, frame_kind};
 use crate::store;
@@ -26,20 +30,30 @@ use crate::store::writer::{RetiredSegment, SegmentFile, SegmentWriter};
 /// So that a quiet host's log can still be archived and expired in pieces.
 const MAX_SEGMENT_AGE: Duration = Duration::from_secs(3600);
 
+/// Where a run's segments go, and who is told of them.
+#[derive(Clone)]
+pub struct Destination {
+    pub folder: PathBuf,
+    pub segment_bytes: u64,
+    pub spool: Arc<Spool>,
+    pub vitals: Arc<Vitals>,
+}
+
 pub struct Journal {
-    folder: PathBuf,
+    destination: Destination,
     opening: Opening,
     recipients: Vec<Recipient>,
-    segment_bytes: u64,
-    spool: Option<Arc<Spool>>,
 
     segment: SegmentWriter,
-    segment_index: u64,
     segment_began: Instant,
     retired: Vec<RetiredSegment>,
     packer: Packer,
     progress: Progress,
-    /// Every number below this has been handed to the file system.
+    /// What the log holds once all that was added is written.
+    added: Written,
+    /// When the first event that waits to be written was sealed.
+    sealed_at: Option<i64>,
+    /// Every number below this has been handed to the file system. It stays zero in an adopted run.
     written_below: u64,
     disk_is_full: bool,
     /// The containers that the added contexts are in, for the caller to take.
@@ -50,8 +64,9 @@ pub struct Journal {
 pub struct SyncJob {
     retired: Vec<RetiredSegment>,
     current: Arc<SegmentFile>,
-    spool: Option<Arc<Spool>>,
+    spool: Arc<Spool>,
     written_below: u64,
+    disk_is_full: bool,
 }
 
 pub struct Synced {
@@ -62,38 +77,62 @@ pub struct Synced {
 }
 
 impl Journal {
-    /// Returns once the opening is on disk.
-    pub fn create(opening: &Opening, options: &Options, spool: Option<Arc<Spool>>) -> Result<Self> {
-        let recipients = [&options.auditors[..], &options.readers].concat();
-        let segment = create_segment(&options.folder, opening, 0, &recipients)?;
+    /// Starts the segment that `earlier` names, and returns once its header is on disk.
+    pub fn create(
+        opening: &Opening,
+        recipients: Vec<Recipient>,
+        earlier: Written,
+        destination: Destination,
+    ) -> Result<Self> {
+        let segment = create_segment(&destination.folder, opening, earlier.segment_index, &recipients)?;
         segment.file().sync()?;
         segment.file().sync_name()?;
         Ok(Self {
-            folder: options.folder.clone(),
+            destination,
             opening: opening.clone(),
             recipients,
-            segment_bytes: options.segment_bytes,
-            spool,
+            added: Written { segment_len: segment.written(), ..earlier },
             segment,
-            segment_index: 0,
             segment_began: Instant::now(),
             retired: Vec::new(),
             packer: Packer::default(),
             progress: Progress::new(),
+            sealed_at: None,
             written_below: 0,
             disk_is_full: false,
             containers_seen: Vec::new(),
         })
     }
 
+    pub fn added(&self) -> &Written {
+        &self.added
+    }
+
     pub fn opening(&self) -> &Opening {
         &self.opening
     }
 
-    /// Adds frames from the kernel to the current block.
+    /// Adds a cache's frames to the current block.
     #[inline]
-    pub fn add(&mut self, frames: &[u8]) -> Result<()> {
+    pub fn add_events(&mut self, frames: &[u8]) -> Result<()> {
+        self.sealed_at = self.sealed_at.or_else(|| Some(first_header(frames)?.time as i64));
+        self.add(frames)
+    }
+
+    /// Adds frames among which there may be notes.
+    pub fn add_notes(&mut self, frames: &[u8]) -> Result<()> {
+        for_each_record(frames, |header, body, _| match (header.kind == kind::NOTE).then(|| Note::parse(body)) {
+            Some(Note::Loss(loss)) => tally(&loss, &mut self.added),
+            Some(Note::Close(_)) => self.added.end = header.seq + 1,
+            _ => {}
+        })?;
+        self.add(frames)
+    }
+
+    #[inline]
+    fn add(&mut self, frames: &[u8]) -> Result<()> {
         let added = for_each_record(frames, |header, body, tag| {
+            self.added.records += 1;
             self.progress.insert(header.seq);
             if matches!(header.kind, kind::CONTEXT | kind::PROCESS) && header.flags & flags::CONTINUED == 0 {
                 let cgroup = parse_body(body).and_then(|(_, fields)| fields.get(Field::Cgroup));
@@ -108,15 +147,13 @@ impl Journal {
         self.packer.is_full()
     }
 
-    pub fn announce<'a>(&mut self, announcements: impl IntoIterator<Item = &'a Announcement>) {
-        let mut block = Vec::new();
-        announcements.into_iter().for_each(|announcement| announcement.write(&mut block));
-        let unique = [&random::<16>()[..], &block].concat();
-        self.segment.push(frame_kind::ANNOUNCEMENTS, &unique, |output| output.extend(block));
+    pub fn announce(&mut self, announcements: Vec<u8>) {
+        let unique = [&random::<16>()[..], &announcements].concat();
+        self.segment.push(frame_kind::ANNOUNCEMENTS, &unique, |output| output.extend(announcements));
     }
 
     /// Ends the current block and writes what is queued. Returns false, and keeps it, if the disk is full.
-    pub fn write(&mut self) -> Result<bool> {
+    pub fn write(&mut self, sealer: &Sealer) -> Result<bool> {
         if !self.packer.is_empty() {
             // A restored machine repeats its key, its counters and perhaps its randomness.
             let unique = [&random::<16>()[..], &self.packer.fingerprint().to_le_bytes()].concat();
@@ -138,10 +175,17 @@ impl Journal {
             info!("the disk has room again");
         }
         self.written_below = self.progress.complete_below();
-        if let Some(spool) = &self.spool {
-            spool.update(&self.segment.file().name, self.segment.written(), false);
-        }
+        self.added.segment_len = self.segment.written();
+        // Before the shipper hears of it: a successor takes back whatever was not committed.
+        sealer.commit(&self.added);
+        let (Destination { spool, vitals, .. }, sealed_at) = (&self.destination, self.sealed_at.take());
+        spool.update(&self.segment.file().name, self.segment.written(), false, sealed_at);
+        sealed_at.filter(|_| !spool.has_server()).into_iter().for_each(|time| vitals.observe_window(time));
         Ok(true)
+    }
+
+    pub fn disk_is_full(&self) -> bool {
+        self.disk_is_full
     }
 
     pub fn written_below(&self) -> u64 {
@@ -150,16 +194,18 @@ impl Journal {
 
     /// Starts a new segment if this one is large or old, and says whether it did. Call it after a write.
     pub fn rotate_if_due(&mut self, now: Instant) -> Result<bool> {
-        if self.segment.written() < self.segment_bytes && now - self.segment_began < MAX_SEGMENT_AGE {
+        let Destination { folder, segment_bytes, spool, .. } = &self.destination;
+        let is_due = self.segment.written() >= *segment_bytes || now - self.segment_began >= MAX_SEGMENT_AGE;
+        if !spool.take_rotation_request() && !is_due {
             return Ok(false);
         }
-        let next = match create_segment(&self.folder, &self.opening, self.segment_index + 1, &self.recipients) {
-            Err(cause) if cause.is_disk_full() && self.segment.written() < 2 * self.segment_bytes => return Ok(false),
+        let next = match create_segment(folder, &self.opening, self.added.segment_index + 1, &self.recipients) {
+            Err(cause) if cause.is_disk_full() && self.segment.written() < 2 * segment_bytes => return Ok(false),
             next => next?,
         };
         self.retired.push(self.segment.retire());
         (self.segment, self.segment_began) = (next, now);
-        self.segment_index += 1;
+        self.added.segment_index += 1;
         Ok(true)
     }
 
@@ -167,8 +213,9 @@ impl Journal {
         SyncJob {
             retired: std::mem::take(&mut self.retired),
             current: self.segment.file().clone(),
-            spool: self.spool.clone(),
+            spool: self.destination.spool.clone(),
             written_below: self.written_below,
+            disk_is_full: self.disk_is_full,
         }
     }
 
@@ -199,9 +246,12 @@ impl SyncJob {
                 len => {
                     let len = len?;
                     segment.file.sync()?;
-                    self.spool.iter().for_each(|spool| spool.update(&segment.file.name, len, true));
+                    self.spool.update(&segment.file.name, len, true, None);
                 }
             }
+        }
+        if let Err(cause) = self.spool.make_room(self.disk_is_full) {
+            warn!("cannot make room in the spool: {cause}");
         }
         self.current.sync()?;
         Ok(Synced { durable_below: self.written_below, unmarked })

@@ -1,27 +1,58 @@
 //! Turns the kernel's loss counters into notes.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use winseal_common::maps::LossCause;
 
-use crate::kernel::{self, Probes};
+use crate::agent::vitals::Vitals;
+use crate::kernel::handover::Written;
+use crate::kernel::{self, Sealer};
 use crate::proto::note::Loss;
 
 /// Under lasting overload, loss is sealed at this interval instead of at every wake-up.
 const REARM_DELAY: Duration = Duration::from_millis(100);
+/// The notes must not use up what is left of a spool.
+const RATIONED_REARM_DELAY: Duration = Duration::from_secs(5);
+/// The kernel found no key because the agent withheld them.
+pub const SPOOL_FULL: &str = "spool_full";
 
-#[derive(Default)]
 pub struct LossWatch {
+    vitals: Arc<Vitals>,
     /// When the marker was collected, while it is not armed again.
     marker_collected: Option<Instant>,
-    reported: [u64; LossCause::ALL.len()],
-    reported_skips: u64,
+    seen: [u64; LossCause::ALL.len()],
+    seen_skips: u64,
+    /// Seen, and not yet in a note.
+    uncounted: Loss,
+    keys_are_withheld: bool,
+}
+
+/// Adds a note's counts to those of the log, by the kernel's causes.
+pub fn tally(loss: &Loss, written: &mut Written) {
+    for (name, count) in &loss.lost {
+        let cause = LossCause::ALL.into_iter().find(|cause| cause.name() == name).unwrap_or(LossCause::NoKey);
+        written.lost[cause as usize] += count;
+    }
+    written.skipped += loss.skipped;
 }
 
 impl LossWatch {
+    /// Goes on from what the log has counted.
+    pub fn new(written: &Written, vitals: Arc<Vitals>) -> Self {
+        Self {
+            vitals,
+            marker_collected: None,
+            seen: written.lost,
+            seen_skips: written.skipped,
+            uncounted: Loss::default(),
+            keys_are_withheld: false,
+        }
+    }
+
     /// The frame of the marker, if a probe has sealed it since it was armed.
-    pub fn collect_marker(&mut self, probes: &Probes, now: Instant) -> Option<Vec<u8>> {
-        probes.shared.take_loss_marker().inspect(|_| self.marker_collected = Some(now))
+    pub fn collect_marker(&mut self, sealer: &Sealer, now: Instant) -> Option<Vec<u8>> {
+        sealer.take_loss_marker().inspect(|_| self.marker_collected = Some(now))
     }
 
     /// Whether a marker is waiting for its count.
@@ -30,27 +61,42 @@ impl LossWatch {
     }
 
     /// Arms the marker again when it is time. The count must be sealed next.
-    pub fn rearm(&mut self, probes: &Probes, now: Instant) -> bool {
-        let is_due = self.marker_collected.take_if(|collected| now - *collected >= REARM_DELAY).is_some();
+    pub fn rearm(&mut self, sealer: &Sealer, now: Instant) -> bool {
+        let delay = if self.keys_are_withheld { RATIONED_REARM_DELAY } else { REARM_DELAY };
+        let is_due = self.marker_collected.take_if(|collected| now - *collected >= delay).is_some();
         if is_due {
-            probes.shared.arm_loss_marker(true);
+            sealer.shared.arm_loss_marker(true);
         }
         is_due
     }
 
-    /// What was lost since the last call.
-    pub fn take_count(&mut self, probes: &mut Probes) -> Result<Option<Loss>, kernel::Error> {
-        let mut loss =
-            Loss { skipped: advance(&mut self.reported_skips, probes.recursion_misses()?), ..Loss::default() };
-        for (cause, reported) in LossCause::ALL.into_iter().zip(&mut self.reported) {
-            let count = advance(reported, probes.shared.lost(cause));
-            loss.lost.extend((count > 0).then(|| (cause.name().to_owned(), count)));
+    pub fn set_keys_withheld(&mut self, sealer: &Sealer, are_withheld: bool) -> Result<(), kernel::Error> {
+        self.look(sealer).map(|()| self.keys_are_withheld = are_withheld)
+    }
+
+    /// Brings the metrics up to date.
+    pub fn look(&mut self, sealer: &Sealer) -> Result<(), kernel::Error> {
+        let skipped = advance(&mut self.seen_skips, sealer.recursion_misses()?);
+        self.uncounted.skipped += skipped;
+        self.vitals.skipped.inc_by(skipped);
+        for (cause, seen) in LossCause::ALL.into_iter().zip(&mut self.seen) {
+            if let count @ 1.. = advance(seen, sealer.shared.lost(cause)) {
+                let name = if cause == LossCause::NoKey && self.keys_are_withheld { SPOOL_FULL } else { cause.name() };
+                *self.uncounted.lost.entry(name.to_owned()).or_default() += count;
+                self.vitals.lost(name).inc_by(count);
+            }
         }
-        Ok((loss != Loss::default()).then_some(loss))
+        Ok(())
+    }
+
+    /// What was lost since the last call.
+    pub fn take_count(&mut self, sealer: &Sealer) -> Result<Option<Loss>, kernel::Error> {
+        self.look(sealer)?;
+        Ok(Some(std::mem::take(&mut self.uncounted)).filter(|loss| *loss != Loss::default()))
     }
 }
 
 /// A counter that went back was written to by somebody else. The marker still tells of the loss.
-fn advance(reported: &mut u64, total: u64) -> u64 {
-    total.saturating_sub(std::mem::replace(reported, total))
+fn advance(seen: &mut u64, total: u64) -> u64 {
+    total.saturating_sub(std::mem::replace(seen, total))
 }

@@ -7,10 +7,13 @@ mod flushing;
 mod journal;
 mod keyring;
 mod loss;
+mod orphans;
 mod progress;
 mod recorder;
+mod scribe;
 mod ship;
 mod snapshot;
+mod vitals;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -20,16 +23,24 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub use flushing::{FlushPolicy, Flushing};
-use tracing::info;
+use rustix::process::Signal;
+use tracing::{info, warn};
+pub use vitals::Status;
 
+use crate::agent::journal::Destination;
+use crate::agent::keyring::ChainState;
+use crate::agent::orphans::Orphans;
 use crate::agent::recorder::Recorder;
 use crate::agent::ship::Shipper;
+use crate::agent::vitals::Vitals;
+use crate::kernel::pins::Pins;
 use crate::kernel::signal::{Stop, StopSignals};
 use crate::kernel::{Probes, Selection};
+use crate::monitor;
 use crate::proto::note::Close;
 use crate::ssh::client::Client;
 use crate::store::age_keys::Recipient;
-use crate::store::spool::Spool;
+use crate::store::spool::{Bound, Spool};
 use crate::store::state::AgentFolder;
 
 pub struct Options {
@@ -44,6 +55,11 @@ pub struct Options {
     /// The options as they are sealed in the log.
     pub policy: BTreeMap<String, serde_json::Value>,
     pub segment_bytes: u64,
+    pub spool: Bound,
+    /// Where to pin the probes, so that they outlive the agent.
+    pub pin: Option<PathBuf>,
+    /// The address at which to serve metrics.
+    pub metrics: Option<String>,
     /// How long to wait for the server when stopping.
     pub drain_timeout: Duration,
     /// Empty unless the scope is a command.
@@ -53,33 +69,98 @@ pub struct Options {
 /// Records until the command ends or a signal arrives, and returns the status to exit with.
 pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
     let mut signals = StopSignals::listen()?;
+    if options.pin.is_some() {
+        signals.listen_for_usr1_too()?;
+    }
     let probes = Probes::load(&options.selection)?;
-    let folder = AgentFolder::open(&options.folder)?;
-    let spool =
-        server.as_ref().map(|server| Spool::open(folder.path(), &server.remote.to_string())).transpose()?.map(Arc::new);
-    let inheritance = keyring::check_inheritance(&folder)?;
-    let shipper = match server.zip(spool.clone()) {
-        Some((server, spool)) => Some(Shipper::start(server, spool, &folder, &options).await?),
-        None => None,
-    };
+    let (premises, orphans) = Premises::enter(&options, server).await?;
+    let Premises { folder, pins, chain, destination, .. } = &premises;
+    publish(&destination.vitals, &options)?;
 
-    let mut recorder = Recorder::start(probes, folder, spool, &options)?;
-    inheritance.announce(recorder.opening());
+    let mut recorder = Recorder::start(probes, folder, pins.as_ref(), destination, &options)?;
+    // Only now, and their probes run before ours, so that no call falls between the two.
+    orphans.stop_recording();
+    chain.announce(recorder.opening());
     let (close, status) = if options.command.is_empty() {
+        recorder.record_until(orphans.close(destination, &options.host_root)).await?;
         snapshot::seal(&mut recorder, !options.selection.without_argv).await?;
         info!("recording as {}, run {}", options.host, recorder.opening().run);
-        (close_for(&recorder.record_until(signals.next()).await?), 0)
+        let stop = recorder.record_until(signals.next()).await?;
+        if stop.signal == Signal::USR1 {
+            info!("the kernel goes on sealing; start the next agent now");
+            return recorder.hand_over(stop.sender.unwrap_or_default()).map(|()| 0);
+        }
+        (close_for(&stop), 0)
     } else {
         recorder.record_until(command::supervise(&options.command, &mut signals)).await?
     };
     recorder.close(close).await?;
-    if let Some(shipper) = shipper {
-        tokio::select! {
-            () = shipper.finish(options.drain_timeout) => {}
-            stop = signals.next() => info!("not waiting for the server after {}", stop.name),
+    premises.leave(&mut signals, &options).await;
+    Ok(status)
+}
+
+/// Closes what earlier agents left in the kernel, and starts nothing. Returns whether that worked.
+pub async fn unpin(options: Options, server: Option<Client>) -> Result<bool> {
+    let mut signals = StopSignals::listen()?;
+    let (premises, orphans) = Premises::enter(&options, server).await?;
+    if orphans.is_empty() {
+        info!("no run is pinned");
+    }
+    orphans.stop_recording();
+    let all_closed = orphans.close(&premises.destination, &options.host_root).await;
+    premises.leave(&mut signals, &options).await;
+    Ok(all_closed)
+}
+
+/// The folders that an agent has to itself, and the shipping from them.
+struct Premises {
+    folder: AgentFolder,
+    pins: Option<Pins>,
+    chain: ChainState,
+    destination: Destination,
+    shipper: Option<Shipper>,
+}
+
+impl Premises {
+    async fn enter(options: &Options, server: Option<Client>) -> Result<(Self, Orphans)> {
+        let folder = AgentFolder::open(&options.folder)?;
+        let pins = options.pin.as_deref().map(Pins::open).transpose()?;
+        let chain = ChainState::read(&folder)?;
+        let orphans = pins.as_ref().map(|pins| Orphans::adopt(pins, folder.path(), &chain)).transpose()?;
+        let remote = server.as_ref().map(|server| server.remote.to_string());
+        let spool = Arc::new(Spool::open(folder.path(), remote.clone(), options.spool)?);
+        spool.make_room(false)?;
+        let vitals = Arc::new(Vitals::new(spool.clone(), remote, options.spool.max_bytes));
+        let destination =
+            Destination { folder: options.folder.clone(), segment_bytes: options.segment_bytes, spool, vitals };
+        let shipper = match server {
+            Some(server) => Some(Shipper::start(server, &destination, &folder, options).await?),
+            None => None,
+        };
+        Ok((Self { folder, pins, chain, destination, shipper }, orphans.unwrap_or_default()))
+    }
+
+    async fn leave(self, signals: &mut StopSignals, options: &Options) {
+        if let Some(shipper) = self.shipper {
+            tokio::select! {
+                () = shipper.finish(options.drain_timeout) => {}
+                stop = signals.next() => info!("not waiting for the server after {}", stop.name),
+            }
+        }
+        if let Err(cause) = self.destination.spool.make_room(false) {
+            warn!("cannot make room in the spool: {cause}");
         }
     }
-    Ok(status)
+}
+
+fn publish(vitals: &Arc<Vitals>, options: &Options) -> Result<()> {
+    options.metrics.iter().try_for_each(|address| monitor::serve(address, vitals.clone()))?;
+    let vitals = vitals.clone();
+    let status = move || serde_json::to_vec(&vitals.status()).expect("a status has only string keys");
+    if let Err(cause) = monitor::socket::answer(&options.folder, status) {
+        warn!("`winseal status` will not find this agent: {cause}");
+    }
+    Ok(())
 }
 
 fn close_for(stop: &Stop) -> Close {

@@ -35,7 +35,7 @@ pub async fn seal(recorder: &mut Recorder, with_argv: bool) -> Result<()> {
         for pids in pids.chunks(OBJECTS_AT_A_TIME).map(<[u32]>::to_vec) {
             let reading = spawn_blocking(|| pids.into_iter().filter_map(cmdline_note).collect::<Vec<_>>());
             match recorder.record_until(timeout(CMDLINE_TIME, reading)).await? {
-                Ok(notes) => notes?.into_iter().try_for_each(|note| recorder.note(note))?,
+                Ok(notes) => notes?.into_iter().try_for_each(|note| recorder.note_if_room(note))?,
                 Err(_) => warn!("some processes' command lines could not be read in time, and are not in the snapshot"),
             }
         }

@@ -10,9 +10,7 @@ use crate::proto::text::printable;
 
 pub fn run(args: &Args) -> Result<u8> {
     let options = args.options()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let checks = runtime.block_on(doctor::examine(&options, args.server()));
-    runtime.shutdown_background();
+    let checks = super::block_on(async { Ok(doctor::examine(&options, args.server()).await) })?;
     for check in &checks {
         let (state, text) = match &check.outcome {
             Ok(Health::Good(text)) => ("ok", text.clone()),

@@ -1,15 +1,24 @@
 //! The command line. Results go to stdout, diagnostics to stderr.
 
+mod archive;
 mod config;
 mod diagnostics;
 mod doctor;
+mod hold;
 mod keygen;
+mod ls;
+mod output;
+mod prune;
 mod reading;
+mod receive;
 mod run;
 mod selection;
 mod serve;
 mod show;
+mod status;
+mod store;
 mod units;
+mod unpin;
 mod verify;
 
 use std::process::ExitCode;
@@ -30,8 +39,22 @@ enum Command {
     Run(Box<run::Args>),
     /// Check whether `run` would work here with the same options, and say how to mend what would not
     Doctor(Box<run::Args>),
+    /// Close what an agent with --pin left in the kernel, and remove it. It takes the options of `run`
+    Unpin(Box<run::Args>),
+    /// Say how the agent or the server of a folder is doing
+    Status(status::Args),
     /// Take agents' logs over SSH and store them, append-only
     Serve(serve::Args),
+    /// Do the same for one agent on stdin and stdout, as a forced command of OpenSSH
+    Receive(receive::Args),
+    /// List hosts, time spans and sizes, with no key
+    Ls(ls::Args),
+    /// Remove a server's oldest segments, by age or size
+    Prune(prune::Args),
+    /// Place, release or list legal holds, which keep `prune` away
+    Hold(hold::Args),
+    /// Copy a server's closed segments and manifests to S3-compatible storage, or back
+    Archive(archive::Args),
     /// Say whether a log is whole, and where it is not
     Verify(verify::Args),
     /// Print the verified events of a log
@@ -46,7 +69,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch() -> Result<u8> {
-    let matches = config::with_defaults(Command::command(), &["run", "doctor", "serve"])?.get_matches();
+    let matches =
+        config::with_defaults(Command::command(), &["run", "doctor", "unpin", "serve", "receive"])?.get_matches();
     let command = Command::from_arg_matches(&matches)?;
     diagnostics::start(match &command {
         Command::Run(args) => args.is_service(),
@@ -56,10 +80,25 @@ fn dispatch() -> Result<u8> {
         Command::Keygen(args) => keygen::run(&args),
         Command::Run(args) => run::run(*args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Unpin(args) => unpin::run(&args),
+        Command::Status(args) => status::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::Receive(args) => receive::run(&args),
+        Command::Ls(args) => ls::run(&args),
+        Command::Prune(args) => prune::run(&args),
+        Command::Hold(args) => hold::run(&args),
+        Command::Archive(args) => archive::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Show(args) => show::run(&args),
     }
+}
+
+/// Runs a future on this thread. A name look-up that hangs does not keep the process from exiting.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
 }
 
 /// A choice as it is written on the command line.

@@ -9,6 +9,8 @@ use anyhow::{Result, bail, ensure};
 use crate::cli::units;
 use crate::inspect::Request;
 use crate::proto::Digest;
+use crate::proto::checkpoint::Checkpoint;
+use crate::ssh::manifest_key::ServerKeys;
 use crate::store::age_keys::Identities;
 use crate::store::{self, text_file};
 
@@ -25,6 +27,12 @@ pub struct Args {
     /// The chain that the log must be, or a file with one chain id a line. Repeat for several
     #[arg(long, value_name = "ID|FILE")]
     chain: Vec<String>,
+    /// The server's public SSH key, or a file with it, to check its manifests with. Repeat for several
+    #[arg(long, value_name = "KEY|FILE")]
+    server_key: Vec<String>,
+    /// What `verify --save-checkpoint` wrote earlier. The manifests must still have all that they had then
+    #[arg(long, value_name = "FILE", requires = "server_key")]
+    checkpoint: Option<PathBuf>,
     /// How old the heartbeat of a running agent may be
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = units::duration)]
     max_heartbeat_age: Duration,
@@ -36,13 +44,22 @@ impl Args {
         for chain in &self.chain {
             pinned_chains.extend(read_chains(chain)?);
         }
+        let mut server_keys = ServerKeys::default();
+        self.server_key.iter().try_for_each(|key| server_keys.add(key))?;
         Ok(Request {
+            server_keys,
+            checkpoint: self.checkpoint.as_deref().map(read_checkpoint).transpose()?.unwrap_or_default(),
             paths: self.dirs.clone(),
             identities: Identities::read(&self.key)?,
             pinned_chains,
             max_heartbeat_age: is_live.then_some(self.max_heartbeat_age),
         })
     }
+}
+
+fn read_checkpoint(path: &Path) -> Result<Checkpoint, store::Error> {
+    Checkpoint::parse(text_file::entries(&text_file::read(path)?))
+        .map_err(|(line, cause)| store::Error::invalid_line(path, line, cause))
 }
 
 fn read_chains(id_or_file: &str) -> Result<Vec<Digest>> {

@@ -17,9 +17,12 @@ use crate::proto::text::{MAX_HOST_NAME_BYTES, is_host_name};
 use crate::ssh::Remote;
 use crate::ssh::client::Client;
 use crate::store::age_keys::{self, Identities, MAX_RECIPIENTS, Recipient};
+use crate::store::spool::Bound;
 
-const SERVICE_DIR: &str = "/var/lib/winseal";
+pub const SERVICE_DIR: &str = "/var/lib/winseal";
 const COMMAND_DIR: &str = "winseal-log";
+/// With a server. Without one, the host has the only copy, and nothing bounds it unless asked to.
+const DEFAULT_MAX_SPOOL: u64 = 4 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,6 +41,18 @@ pub struct Args {
     /// Where the host's /var and /run are, in which runtimes keep the names of containers
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
+    /// The most disk that the log may take here. Shipped segments make room, oldest first [default: 4GiB with a server, else no limit]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    max_spool: Option<u64>,
+    /// What to do at --max-spool when there is no server
+    #[arg(long, value_enum, default_value = "lose")]
+    when_full: WhenFull,
+    /// Pin the probes in this folder of a BPF file system, so that they go on sealing if the agent is killed or gets SIGUSR1
+    #[arg(long, value_name = "DIR")]
+    pin: Option<PathBuf>,
+    /// Serve /metrics, /healthz and /readyz over HTTP here, as in 127.0.0.1:9477
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
 
     #[command(flatten)]
     selection: selection::Args,
@@ -54,6 +69,9 @@ pub struct Args {
     /// How long to wait for the server when stopping
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = units::duration, help_heading = "Server")]
     drain_timeout: Duration,
+    /// How much is sent before the SSH session's keys are renewed
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = units::size, help_heading = "Server")]
+    rekey_limit: u64,
 
     /// Who moves records out of the per-CPU caches
     #[arg(long, value_enum, default_value = "hybrid", help_heading = "Tuning")]
@@ -86,6 +104,14 @@ enum Flush {
     Hybrid,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum WhenFull {
+    /// Keep the old records, and count new events as lost
+    Lose,
+    /// Remove the oldest segments
+    Expire,
+}
+
 pub fn run(args: Args) -> Result<u8> {
     let mut options = args.options()?;
     ensure!(
@@ -108,10 +134,7 @@ pub fn run(args: Args) -> Result<u8> {
         );
     }
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let status = runtime.block_on(agent::run(options, server));
-    // A name look-up that hangs must not keep the agent from exiting.
-    runtime.shutdown_background();
+    let status = super::block_on(agent::run(options, server));
     if let (Some(key), Ok(_)) = (&made_key, &status) {
         info!("check the log with: winseal verify {} --key {}", shell_word(&folder), shell_word(key));
     }
@@ -124,6 +147,18 @@ impl Args {
     }
 
     pub fn options(&self) -> Result<agent::Options> {
+        let options = self.options_but_selection()?;
+        let selection = Selection {
+            by_descent: !self.is_service(),
+            cache_age: self.cache_age,
+            community_flush: options.flushing.has_community(),
+            ..self.selection.selection()?
+        };
+        Ok(agent::Options { selection, ..options })
+    }
+
+    /// For a command that records nothing, and must work although a cgroup is gone.
+    pub fn options_but_selection(&self) -> Result<agent::Options> {
         let (auditors, readers) = (recipients("--auditor", &self.auditor)?, recipients("--reader", &self.reader)?);
         ensure!(
             self.is_service() || self.selection.cgroup.is_empty(),
@@ -141,6 +176,11 @@ impl Args {
             );
         }
         ensure!((256 << 10..=64 << 20).contains(&self.segment_size), "--segment-size must be from 256KiB to 64MiB");
+        ensure!(
+            self.is_service() || self.pin.is_none(),
+            "--pin is for a service; a command's run ends with the command"
+        );
+        let spool = self.spool()?;
 
         let policy = match self.flush {
             Flush::Own => FlushPolicy::Own,
@@ -158,18 +198,28 @@ impl Args {
             host: self.host()?,
             auditors,
             readers,
-            selection: Selection {
-                by_descent: !self.is_service(),
-                cache_age: self.cache_age,
-                community_flush: flushing.has_community(),
-                ..self.selection.selection()?
-            },
+            selection: Selection::default(),
             flushing,
             policy: self.sealed_policy(),
-            segment_bytes: self.segment_size,
+            // Room is made a segment at a time.
+            segment_bytes: self.segment_size.min(spool.max_bytes.map_or(u64::MAX, |most| most / 8)),
+            spool,
+            pin: self.pin.clone(),
+            metrics: self.metrics.clone(),
             drain_timeout: self.drain_timeout,
             command: self.command.clone(),
         })
+    }
+
+    fn spool(&self) -> Result<Bound> {
+        let may_expire = self.when_full == WhenFull::Expire;
+        ensure!(self.max_spool.is_none_or(|most| most >= 1 << 20), "--max-spool must be at least 1MiB");
+        ensure!(
+            !may_expire || self.remote.is_none(),
+            "--when-full expire would remove records before the server has them; with --remote, leave it out"
+        );
+        ensure!(!may_expire || self.max_spool.is_some(), "--when-full expire needs --max-spool, to say when");
+        Ok(Bound { max_bytes: self.max_spool.or(self.remote.as_ref().map(|_| DEFAULT_MAX_SPOOL)), may_expire })
     }
 
     fn host(&self) -> Result<String> {
@@ -184,7 +234,12 @@ impl Args {
 
     pub fn server(&self) -> Result<Option<Client>> {
         match (&self.remote, &self.ssh_key, &self.known_hosts) {
-            (Some(remote), Some(key), Some(known_hosts)) => Ok(Some(Client::new(remote.clone(), key, known_hosts)?)),
+            (Some(remote), Some(key), Some(known_hosts)) => {
+                ensure!((1 << 20..=1 << 30).contains(&self.rekey_limit), "--rekey-limit must be from 1MiB to 1GiB");
+                let mut client = Client::new(remote.clone(), key, known_hosts)?;
+                client.rekey_bytes = self.rekey_limit as usize;
+                Ok(Some(client))
+            }
             (Some(_), ..) => {
                 bail!("--remote needs --ssh-key to log in with, and --known-hosts to check the server's key")
             }
@@ -204,6 +259,9 @@ impl Args {
         let policy = [
             ("scope", json!(scope)),
             ("remote", json!(self.remote.as_ref().map(ToString::to_string))),
+            ("max_spool", json!(self.spool().ok().and_then(|bound| bound.max_bytes))),
+            ("when_full", name_of(&self.when_full).into()),
+            ("pinned", self.pin.is_some().into()),
             ("flush", name_of(&self.flush).into()),
             ("cache_age_ns", json!(self.cache_age.as_nanos() as u64)),
             ("sweep_interval_ns", json!(self.sweep_interval.as_nanos() as u64)),

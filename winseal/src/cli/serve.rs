@@ -4,9 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::cli::store::QuotaArgs;
 use crate::server;
 use crate::ssh::server::Server;
-use crate::store::vault::Vault;
+
+/// Syncs that wait together share one commit of the file system's journal.
+const SYNC_THREADS: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,17 +19,24 @@ pub struct Args {
     /// The address and port to listen on, such as 0.0.0.0:2222
     #[arg(long, value_name = "ADDR")]
     listen: String,
-    /// The server's OpenSSH private key
+    /// The server's OpenSSH private key. It also signs the manifests
     #[arg(long, value_name = "FILE")]
     host_key: PathBuf,
     /// The agents' public keys, as in OpenSSH. Changes take effect within seconds
     #[arg(long, value_name = "FILE")]
     authorized_keys: PathBuf,
+    #[command(flatten)]
+    quotas: QuotaArgs,
+    /// Serve /metrics, /healthz and /readyz over HTTP here, as in 127.0.0.1:9478
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
     let ssh = Server::new(&args.host_key, &args.authorized_keys)?;
-    let vault = Vault::open(&args.dir)?;
-    tokio::runtime::Runtime::new()?.block_on(server::serve(vault, &args.listen, ssh))?;
+    let vault = args.quotas.open(&args.dir, &args.host_key)?;
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(SYNC_THREADS).enable_all().build()?;
+    runtime.block_on(server::serve(vault, &args.listen, ssh, args.metrics.as_deref()))?;
     Ok(0)
 }

@@ -1,4 +1,4 @@
-//! Sizes and durations as people write them.
+//! Sizes, durations and times as people write them.
 
 use std::time::Duration;
 
@@ -10,11 +10,35 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         "m" | "min" => Some(60e9),
         "h" => Some(3600e9),
         "d" => Some(86400e9),
+        "w" => Some(7.0 * 86400e9),
+        "y" => Some(365.25 * 86400e9),
         _ => None,
     });
     nanoseconds
         .map(Duration::from_nanos)
         .ok_or_else(|| "write a number and a unit, such as 500us, 2ms, 10s, 5m, 2h or 7d".to_owned())
+}
+
+/// In the largest unit that divides it.
+pub fn duration_text(duration: Duration) -> String {
+    let units = [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000)];
+    let milliseconds = duration.as_millis();
+    let (name, size) = units.into_iter().find(|(_, size)| milliseconds.is_multiple_of(*size)).unwrap_or(("ms", 1));
+    format!("{}{name}", milliseconds / size)
+}
+
+/// Nanoseconds since 1970. A time with no zone is in UTC, like all that winseal prints.
+pub fn time(text: &str) -> Result<i64, String> {
+    let text = text.trim();
+    if let Ok(age) = duration(text.strip_suffix("ago").unwrap_or(text)) {
+        return Ok(crate::store::now().saturating_sub(age.as_nanos() as i64));
+    }
+    let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+    let time = text.parse::<jiff::Timestamp>().ok().or_else(in_utc);
+    time.and_then(|time| time.as_nanosecond().try_into().ok()).ok_or_else(|| {
+        "write a time such as 2026-03-01, 2026-03-01T12:30:00Z or 2026-03-01T12:30+01:00, or an age such as 2h"
+            .to_owned()
+    })
 }
 
 /// K, M and G alone are powers of 1024, as in systemd.
@@ -51,6 +75,9 @@ mod tests {
             ["1024", "1K", "1 KiB", "1Ki", "1kB", "7b"].map(|text| size(text).unwrap()),
             [1024, 1024, 1024, 1024, 1000, 7]
         );
+        for text in ["2026-03-01", "2026-03-01 00:00", "2026-03-01T00:00:00Z", "2026-03-01T01:00+01:00"] {
+            assert_eq!(time(text), Ok(1_772_323_200_000_000_000), "{text}");
+        }
         for text in ["", "5", "-1s", "1,5s", "1e99s", "99999999999d"] {
             assert!(duration(text).is_err(), "{text}");
         }

@@ -1,11 +1,17 @@
 //! `winseal verify`.
 
-use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use tracing::warn;
 
+use crate::cli::output::{print, print_json};
 use crate::cli::reading;
 use crate::inspect;
+use crate::inspect::report::Report;
+use crate::proto::checkpoint::Checkpoint;
+use crate::proto::finding::{Kind, Verdict};
+use crate::store::{replace_file, text_file};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status: 0 intact, 1 tampered, 2 nothing could be checked, 3 incomplete, 4 lossy.")]
@@ -15,16 +21,32 @@ pub struct Args {
     /// Let a recent heartbeat stand for the close of each host's newest run
     #[arg(long)]
     live: bool,
+    /// Write where the server's manifests end, to keep elsewhere and give to --checkpoint next time
+    #[arg(long, value_name = "FILE", requires = "server_key")]
+    save_checkpoint: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let report = inspect::verify(&args.log.request(args.live)?, None)?;
-    let text = if args.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(report.verdict.exit_code()),
+    if let Some(path) = args.save_checkpoint.as_ref().filter(|path| path.metadata().is_ok_and(|file| file.len() > 0)) {
+        let is_checkpoint = Checkpoint::parse(text_file::entries(&text_file::read(path)?)).is_ok();
+        ensure!(is_checkpoint, "{} is not a checkpoint, and would be overwritten; choose another path", path.display());
     }
+    let report = inspect::verify(&args.log.request(args.live)?, None)?;
+    if args.json { print_json(&report) } else { print(&report.to_string()) }?;
+    args.save_checkpoint.iter().try_for_each(|path| save_checkpoint(path, &report))?;
+    Ok(report.verdict.exit_code())
+}
+
+/// A checkpoint of a store that was interfered with would make the interference the new truth.
+fn save_checkpoint(path: &Path, report: &Report) -> Result<()> {
+    let is_about_a_manifest = |kind| matches!(kind, Kind::BadManifest | Kind::RolledBack);
+    let has_doubts = report.findings.iter().any(|finding| is_about_a_manifest(finding.kind));
+    if report.verdict == Verdict::Tampered || has_doubts || report.checkpoint.0.is_empty() {
+        warn!("no checkpoint was saved, since the store is not as the server signed it");
+        return Ok(());
+    }
+    Ok(replace_file(path, report.checkpoint.to_string().as_bytes())?)
 }

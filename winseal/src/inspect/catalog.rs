@@ -1,6 +1,7 @@
 //! Sorts the files of a log into chains, runs and segments, by their headers.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -8,12 +9,10 @@ use anyhow::Result;
 use crate::proto::Digest;
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::opening::Opening;
-use crate::proto::segment::{HeaderError, MAX_HEADER_BYTES, MAX_SEGMENT_BYTES, SegmentHeader, ends_with_end_mark};
+use crate::proto::segment::{HeaderError, MAX_SEGMENT_BYTES, SegmentHeader, ends_with_end_mark};
 use crate::proto::text::printable;
 use crate::store::folders::{self, Folder, read_start};
-
-/// Enough for the header of a log with a few auditors.
-const USUAL_HEADER_BYTES: usize = 4096;
+use crate::store::segment_file::read_header;
 
 #[derive(Default)]
 pub struct Catalog {
@@ -27,7 +26,7 @@ pub struct Catalog {
 pub struct RunFiles {
     pub opening: Opening,
     pub digest: Digest,
-    /// By index, every copy of each segment.
+    /// By index, every copy of each segment. Empty if only the opening is left.
     pub segments: BTreeMap<u64, Vec<SegmentCopy>>,
     /// Positions in [`Catalog::folders`].
     pub folders: BTreeSet<usize>,
@@ -35,6 +34,8 @@ pub struct RunFiles {
 
 pub struct SegmentCopy {
     pub path: PathBuf,
+    /// A position in [`Catalog::folders`].
+    pub folder: usize,
     pub on_server: bool,
 }
 
@@ -44,14 +45,17 @@ impl Catalog {
         let mut catalog = Self::default();
         let found = folders::find(paths)?;
         for (position, folder) in found.iter().enumerate() {
-            for path in &folder.segments {
-                match read_header(path)? {
-                    Ok(header) => catalog.add(
-                        header,
-                        position,
-                        SegmentCopy { path: path.clone(), on_server: folder.keeper == folders::Keeper::Server },
-                    ),
-                    Err(error) => catalog.strays.extend(stray(path, error, may_be_growing)?),
+            let on_server = folder.keeper == folders::Keeper::Server;
+            let segments = folder.segments.iter().map(|path| (path, true));
+            for (path, is_segment) in segments.chain(folder.openings.iter().map(|path| (path, false))) {
+                let copy = is_segment.then(|| SegmentCopy { path: path.clone(), folder: position, on_server });
+                match read_header(path) {
+                    // It has just expired or been pruned.
+                    Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => {}
+                    header => match header? {
+                        Ok(header) => catalog.add(header, position, copy),
+                        Err(error) => catalog.strays.extend(stray(path, error, may_be_growing)?),
+                    },
                 }
             }
         }
@@ -59,14 +63,14 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn add(&mut self, header: SegmentHeader, folder: usize, copy: SegmentCopy) {
+    fn add(&mut self, header: SegmentHeader, folder: usize, copy: Option<SegmentCopy>) {
         let SegmentHeader { opening, index, .. } = header;
         let digest = opening.digest();
         let runs = self.chains.entry(opening.chain_id()).or_default();
         let run = runs.entry((opening.run, digest));
         let run =
             run.or_insert_with(|| RunFiles { opening, digest, segments: BTreeMap::new(), folders: BTreeSet::new() });
-        run.segments.entry(index).or_default().push(copy);
+        copy.into_iter().for_each(|copy| run.segments.entry(index).or_default().push(copy));
         run.folders.insert(folder);
     }
 }
@@ -74,14 +78,6 @@ impl Catalog {
 /// A path as a message shows it. File names come from the recorded host.
 pub fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy())
-}
-
-fn read_header(path: &Path) -> Result<Result<SegmentHeader, HeaderError>> {
-    let parsed = match SegmentHeader::parse(&read_start(path, USUAL_HEADER_BYTES)?) {
-        Err(HeaderError::Damaged) => SegmentHeader::parse(&read_start(path, MAX_HEADER_BYTES)?),
-        parsed => parsed,
-    };
-    Ok(parsed.map(|(header, _)| header))
 }
 
 fn stray(path: &Path, error: HeaderError, may_be_growing: bool) -> Result<Option<Finding>> {

@@ -1,7 +1,10 @@
 //! Reading logs. Everything that shows a record gets it from the verifier.
 
 mod catalog;
+mod chain;
+mod custody;
 pub mod decode;
+pub mod inventory;
 mod keys;
 mod order;
 pub mod print;

@@ -4,8 +4,9 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Finding, Kind, Verdict};
-use crate::proto::text::rfc3339;
+use crate::proto::text::{counted, rfc3339};
 use crate::proto::{Digest, sha256};
 
 /// The field names are those of `verify --json`.
@@ -16,6 +17,8 @@ pub struct Report {
     pub lost: u64,
     pub hosts: Vec<HostReport>,
     pub findings: Vec<FindingReport>,
+    #[serde(skip)]
+    pub checkpoint: Checkpoint,
 }
 
 /// One chain. A host that has started anew has several.
@@ -35,6 +38,18 @@ pub struct HostReport {
     pub gaps: Vec<Gap>,
     /// With a server's folder among the others: how much only the others hold.
     pub unshipped_bytes: Option<u64>,
+    /// On the server's clock.
+    pub last_arrival: Option<String>,
+    pub pruned: Option<Pruning>,
+}
+
+/// The last prune that a signed manifest has for a chain.
+#[derive(Debug, Serialize)]
+pub struct Pruning {
+    pub before_run: u64,
+    pub before_segment: u64,
+    pub time: String,
+    pub policy: String,
 }
 
 /// A time between two runs, when nothing was recorded.
@@ -117,10 +132,14 @@ impl fmt::Display for HostReport {
         if let (Some(from), Some(to)) = (&self.from, &self.to) {
             writeln!(output, "  covers  {from} to {to}")?;
         }
+        if let Some(Pruning { before_run, before_segment, time, policy }) = &self.pruned {
+            writeln!(output, "  pruned  all before run {before_run}, segment {before_segment}, at {time} ({policy})")?;
+        }
         for Gap { after_run, from, seconds, cause, .. } in &self.gaps {
             writeln!(output, "  gap     {seconds:.3} s from {from}, after run {after_run} ({cause})")?;
         }
         writeln!(output, "  end     {}", self.end)?;
+        self.last_arrival.iter().try_for_each(|time| writeln!(output, "  arrived last at {time}"))?;
         writeln!(
             output,
             "  newest  {} vouches that no later run was removed",
@@ -136,9 +155,8 @@ impl fmt::Display for HostReport {
 impl fmt::Display for FindingReport {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         write!(output, "[{}]", self.verdict.name())?;
-        if let (Some(host), Some(run)) = (&self.host, self.run) {
-            write!(output, " {host}, run {run}")?;
-        }
+        self.host.iter().try_for_each(|host| write!(output, " {host}"))?;
+        self.run.iter().try_for_each(|run| write!(output, ", run {run}"))?;
         match self.first_seq.zip(self.last_seq) {
             Some((first, last)) if first == last => write!(output, ", record {first}")?,
             Some((first, last)) => write!(output, ", records {first} to {last}")?,
@@ -149,8 +167,4 @@ impl fmt::Display for FindingReport {
         }
         write!(output, "{} {}", if self.host.is_some() { ":" } else { "" }, self.message)
     }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,5 +1,6 @@
 //! Checks one run: its blocks, its announcements, and the tag and place of every record.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -7,13 +8,15 @@ use rayon::prelude::*;
 use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
 
 use crate::inspect::catalog::{RunFiles, shown};
+use crate::inspect::custody::{Account, Custody};
 use crate::inspect::keys::{Check, RunKeys};
 use crate::inspect::order::{Reorder, RunIdentity, Sink};
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
 use crate::kernel::clock::wall_time;
 use crate::proto::bytes::{Malformed, Reader};
 use crate::proto::finding::{Finding, Kind, Verdict};
-use crate::proto::ledger::{Circumstances, Ledger, RunSummary};
+use crate::proto::ledger::{Absence, Circumstances, Ledger, RunSummary};
+use crate::proto::listing::Retention;
 use crate::proto::note::{Loss, Note};
 use crate::proto::opening::{Announcement, TAGS_PER_RECORD};
 use crate::proto::pack::{Record, Unpacked};
@@ -44,8 +47,10 @@ pub struct RunOutcome {
 
 /// Where a run stands in its chain.
 #[derive(Clone, Copy)]
-pub struct Position {
+pub struct Position<'a> {
     pub follows_records: bool,
+    pub custody: &'a Custody,
+    pub account: &'a Account<'a>,
     /// When the files were listed. The log may have grown since.
     pub listed_at: i64,
     /// With `--live`, for the newest run: how far from now its last heartbeat may be.
@@ -63,6 +68,11 @@ pub fn check_run(
         return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));
     }
     let run_key = identities.unwrap(&opening.wrapped_secret).map(|secret| RunKey::new(&secret, &files.digest));
+    if files.segments.is_empty() {
+        let (access, link_key) =
+            (if run_key.is_some() { Access::Verify } else { Access::None }, run_key.as_ref().map(RunKey::link_key));
+        return Ok(RunOutcome { access, link_key, has_records: false, findings: Vec::new(), ..unreadable("") });
+    }
     if let Some(sink) = &mut sink {
         sink.begin_run(RunIdentity {
             host: opening.host.clone(),
@@ -79,13 +89,26 @@ pub fn check_run(
         sink,
         damage: Vec::new(),
         saw_damage: false,
+        has_clock: false,
+        received: None,
     };
 
     let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
-    for (position, (index, copies)) in files.segments.iter().enumerate() {
-        let segment = Segment::read(copies, identities)?;
-        if position == 0 && keys.is_none() && !segment.is_readable {
+    // The first segment that has not been read to its end.
+    let mut due = 0;
+    for (count, (index, copies)) in files.segments.iter().enumerate() {
+        let segment = Segment::read(copies, identities, |copy| position.custody.receipt(copy, checker.sink.is_some()))?;
+        if count == 0 && keys.is_none() && !segment.is_readable {
             return Ok(unreadable("it is encrypted to another key; add that one with --key"));
+        }
+        if segment.has_records {
+            let is_start = !position.follows_records && first_with_records.is_none();
+            checker.ledger.begin_segment(absence(files, due..*index, is_start, position.account));
+        }
+        let is_awaited =
+            !segment.has_end_mark && position.account.awaited(&opening.name(), *index..index.saturating_add(1)) > 0;
+        if segment.has_records || due == *index {
+            due = index.saturating_add((!is_awaited).into());
         }
         first_with_records = first_with_records.or(segment.has_records.then_some(*index));
         unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
@@ -116,6 +139,26 @@ pub fn check_run(
     })
 }
 
+/// Why these segments of a run are absent or cut short, if there is an innocent reason.
+fn absence(files: &RunFiles, indices: Range<u64>, is_start: bool, account: &Account) -> Option<Absence> {
+    let run = files.opening.run;
+    let pruned_below = |retention: Option<&Retention>| match retention.map(|retention| retention.kept_from) {
+        Some((kept_run, _)) if kept_run > run => u64::MAX,
+        Some((kept_run, index)) if kept_run == run => index,
+        _ => 0,
+    };
+    let unpruned = indices.start.max(pruned_below(account.retention))..indices.end;
+    let unclaimed = unpruned.start.max(pruned_below(account.claimed_retention))..indices.end;
+    let is_awaited =
+        |some: &Range<u64>| account.awaited(&files.opening.name(), some.clone()) == some.end.saturating_sub(some.start);
+    match () {
+        () if indices.is_empty() => None,
+        () if unpruned.is_empty() => Some(Absence::Pruned),
+        () if is_awaited(&unpruned) => Some(Absence::Backlog),
+        () => (is_start || is_awaited(&unclaimed)).then_some(Absence::Expired),
+    }
+}
+
 fn unreadable(why: &str) -> RunOutcome {
     let findings = vec![Finding::new(Verdict::Incomplete, Kind::Unreadable, why)];
     RunOutcome {
@@ -136,11 +179,21 @@ struct Checker<'a, 's> {
     /// With its time. Its verdict depends on whether the run turns out to be closed.
     damage: Vec<(Damage, Option<i64>)>,
     saw_damage: bool,
+    has_clock: bool,
+    /// By when a server had the block at hand.
+    received: Option<i64>,
 }
 
 impl Checker<'_, '_> {
     fn take_segment(&mut self, segment: Segment, mut keys: Option<&mut RunKeys>) -> Result<()> {
         self.saw_damage |= !segment.damage.is_empty();
+        for path in segment.altered {
+            self.ledger.report(Finding::new(
+                Verdict::Tampered,
+                Kind::Altered,
+                format!("{path} is not what the server received"),
+            ));
+        }
         if let Some(divergence) = segment.divergence {
             self.ledger.fork(format!("{divergence}: a snapshot was restored, or one copy was rewritten"));
         }
@@ -169,6 +222,7 @@ impl Checker<'_, '_> {
                 while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
                     self.damage.push((found, self.ledger.last_time()));
                 }
+                self.received = block.received;
                 match checked {
                     Ok((unpacked, checks)) => self.take_records(unpacked.records().zip(checks))?,
                     Err(Malformed) => self.report_malformed(),
@@ -243,10 +297,14 @@ impl Checker<'_, '_> {
         let is_in_range = usize::from(header.lane) < self.lanes.len() && header.seq < self.seq_limit;
         match check {
             Check::Good if is_in_range => {
-                if header.kind == kind::NOTE && header.flags & flags::CONTINUED == 0 {
-                    Note::clock_offset_in(body)
-                        .into_iter()
-                        .for_each(|offset| self.ledger.set_clock(header.seq, offset));
+                if header.kind == kind::NOTE
+                    && header.flags & flags::CONTINUED == 0
+                    && let Some(offset) = Note::clock_offset_in(body)
+                {
+                    self.ledger.set_clock(header.seq, offset);
+                    if !std::mem::replace(&mut self.has_clock, true) {
+                        self.sink.iter_mut().for_each(|sink| sink.begin_clock(offset));
+                    }
                 }
                 return self.ledger.record(header);
             }
@@ -269,7 +327,13 @@ impl Checker<'_, '_> {
             _ => {}
         }
         if let Some(sink) = &mut self.sink {
-            self.lanes[usize::from(header.lane)].push(header, body, self.ledger.settled_below(header.lane), *sink)?;
+            self.lanes[usize::from(header.lane)].push(
+                header,
+                body,
+                self.received,
+                self.ledger.settled_below(header.lane),
+                *sink,
+            )?;
         }
         Ok(())
     }

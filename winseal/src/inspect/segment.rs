@@ -7,9 +7,11 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use crate::inspect::catalog::{SegmentCopy, shown};
+use crate::inspect::custody::Receipt;
 use crate::proto::segment::{
     BlockCipher, Frame, MAX_SEGMENT_BYTES, SegmentHeader, end_mark, frame_kind, is_torn_write, scan_frames,
 };
+use crate::proto::sha256;
 use crate::store::age_keys::Identities;
 use crate::store::folders::read_start;
 
@@ -19,6 +21,8 @@ pub struct Segment {
     pub damage: Vec<Damage>,
     /// Two copies hold different sound blocks at one place.
     pub divergence: Option<String>,
+    /// The copies that are not what their server's manifest lists.
+    pub altered: Vec<String>,
     pub has_end_mark: bool,
     /// Whether it has blocks of records, sound or not.
     pub has_records: bool,
@@ -28,11 +32,11 @@ pub struct Segment {
     pub unshipped_bytes: u64,
 }
 
-#[derive(PartialEq, Eq)]
 pub struct Block {
     pub index: u32,
     pub kind: u8,
     pub plaintext: Vec<u8>,
+    pub received: Option<i64>,
 }
 
 pub struct Damage {
@@ -59,10 +63,24 @@ struct Loaded<'a> {
     path: &'a Path,
     on_server: bool,
     bytes: Vec<u8>,
+    /// For each file that it stands for.
+    arrivals: Vec<Vec<(u64, i64)>>,
+}
+
+impl Loaded<'_> {
+    fn received(&self, end: usize) -> Option<i64> {
+        let time =
+            |arrivals: &Vec<(u64, i64)>| Some(arrivals.get(arrivals.partition_point(|(len, _)| *len < end as u64))?.1);
+        self.arrivals.iter().filter_map(time).min()
+    }
 }
 
 impl Segment {
-    pub fn read(copies: &[SegmentCopy], identities: &Identities) -> Result<Self> {
+    pub fn read(
+        copies: &[SegmentCopy],
+        identities: &Identities,
+        receipt_of: impl Fn(&SegmentCopy) -> Result<Receipt>,
+    ) -> Result<Self> {
         let mut segment = Self::default();
         let mut distinct: Vec<Loaded> = Vec::new();
         let mut longest = [0; 2];
@@ -70,10 +88,19 @@ impl Segment {
             // One byte more shows a file that is too long as damaged.
             let bytes = read_start(&copy.path, MAX_SEGMENT_BYTES + 1)?;
             longest[usize::from(copy.on_server)] = longest[usize::from(copy.on_server)].max(bytes.len() as u64);
-            // A copy that is the start of another adds nothing.
-            if !distinct.iter().any(|known| known.bytes.starts_with(&bytes)) {
-                distinct.retain(|known| !bytes.starts_with(&known.bytes));
-                distinct.push(Loaded { path: &copy.path, on_server: copy.on_server, bytes });
+            let Receipt { whole, mut arrivals } = receipt_of(copy)?;
+            if whole.is_some_and(|(len, digest)| len == bytes.len() as u64 && digest != sha256(&bytes)) {
+                segment.altered.push(shown(&copy.path));
+            }
+            // A copy that is the start of another adds nothing but when it arrived.
+            arrivals.truncate(arrivals.partition_point(|(len, _)| *len < bytes.len() as u64) + 1);
+            match distinct.iter_mut().find(|known| known.bytes.starts_with(&bytes)) {
+                Some(known) => known.arrivals.push(arrivals),
+                None => {
+                    let starts = distinct.extract_if(.., |known| bytes.starts_with(&known.bytes));
+                    let arrivals = starts.flat_map(|known| known.arrivals).chain([arrivals]).collect();
+                    distinct.push(Loaded { path: &copy.path, on_server: copy.on_server, bytes, arrivals });
+                }
             }
         }
         segment.unshipped_bytes = longest[0].saturating_sub(longest[1]);
@@ -108,7 +135,7 @@ impl Segment {
         for block in blocks {
             let at_index = &self.blocks[self.blocks.partition_point(|known| known.index < block.index)..];
             let rivals = &at_index[..at_index.partition_point(|known| known.index == block.index)];
-            if !rivals.contains(&block) {
+            if !rivals.iter().any(|known| (known.kind, &known.plaintext) == (block.kind, &block.plaintext)) {
                 diverges |= !rivals.is_empty();
                 new.push(block);
             }
@@ -141,7 +168,12 @@ impl Segment {
                 break;
             } else if let Some(plaintext) = plaintext {
                 walk.step(frame);
-                blocks.push(Block { index: frame.index, kind: frame.kind, plaintext });
+                blocks.push(Block {
+                    index: frame.index,
+                    kind: frame.kind,
+                    plaintext,
+                    received: copy.received(frame.range.end),
+                });
             }
         }
         walk.finish();

@@ -25,6 +25,11 @@ impl WallClock {
         Self { namespace_shift: shift.unwrap_or(0) }
     }
 
+    /// The time that a record sealed now would have.
+    pub fn probe_time(&self) -> i64 {
+        read(ClockId::Boottime) - self.namespace_shift
+    }
+
     /// Add this to a record's time for nanoseconds since 1970. Only a step of the clock changes it.
     pub fn offset(&self) -> i64 {
         // The tightest of a few readings, since any one can be interrupted.

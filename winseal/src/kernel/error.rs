@@ -30,6 +30,10 @@ pub enum Error {
     Cgroup { path: PathBuf, reason: String },
     #[error("cannot watch or filter {}: {reason}; check the path", path.display())]
     Path { path: PathBuf, reason: String },
+    #[error("cannot pin the probes in {}: {reason}", path.display())]
+    Pin { path: PathBuf, reason: String },
+    #[error("the pinned probes are from a later winseal; run `winseal unpin` with that one first")]
+    OtherLayout,
     #[error("cannot lock keys in memory ({0}) and swap is on; raise the memlock limit to 1 MiB, or grant CAP_IPC_LOCK")]
     NoLockedMemory(io::Error),
     #[error("cannot {action}")]

@@ -6,6 +6,10 @@ use winseal_common::record::{Header, PART_BYTES, part_count, part_flags};
 
 use crate::proto::bytes::{Malformed, Reader};
 
+pub fn first_header(frames: &[u8]) -> Option<Header> {
+    frames.get(FRAME_HEADER_AT..FRAME_BODY_AT).map(pod_read_unaligned)
+}
+
 /// Calls `record` with the header, body and tag of each.
 #[inline]
 pub fn for_each_record(frames: &[u8], mut record: impl FnMut(Header, &[u8], u64)) -> Result<(), Malformed> {

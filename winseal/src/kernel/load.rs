@@ -42,6 +42,10 @@ pub struct Loaded {
     pub tracers: Vec<&'static str>,
 }
 
+pub fn all_tracers() -> impl Iterator<Item = &'static str> {
+    TRACEPOINTS.into_iter().map(|(name, _)| name).chain(OPTIONAL_TRACEPOINTS.into_iter().map(|(name, ..)| name))
+}
+
 pub fn check_btf() -> Result<(), Error> {
     offsets(&parse_btf(&read_btf()?)?).map(drop)
 }

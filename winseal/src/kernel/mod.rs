@@ -5,14 +5,20 @@ pub mod cgroup;
 pub mod clock;
 mod error;
 pub mod frame;
+pub mod handover;
 mod load;
+mod mapped;
+pub mod pins;
 mod plans;
 mod probes;
+mod ring;
 mod rules;
+mod sealer;
 pub mod secret;
 mod selection;
 pub mod shared;
 pub mod signal;
+mod sys;
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -23,6 +29,7 @@ use tokio::io::unix::AsyncFd;
 pub use error::{Error, check_privileges};
 pub use load::check_btf;
 pub use probes::{Probes, Snapshot};
+pub use sealer::Sealer;
 pub use selection::{Effect, Preset, Selection, Watch};
 
 /// Lets tokio wait for something that owns one descriptor for its whole life.
@@ -36,4 +43,20 @@ pub fn is_in_host_pid_namespace() -> bool {
     /// `PROC_PID_INIT_INO`: the same on every kernel.
     const HOST_NAMESPACE: u64 = 0xefff_fffc;
     rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|namespace| namespace.st_ino == HOST_NAMESPACE)
+}
+
+/// If this is root, gives that up for a folder's owner and group. Call it before any thread starts.
+pub fn become_owner_of(folder: &std::path::Path) -> Result<(), Error> {
+    use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+    let change = || {
+        let folder = rustix::fs::stat(folder)?;
+        let (uid, gid) = (Uid::from_raw(folder.st_uid), Gid::from_raw(folder.st_gid));
+        if rustix::process::geteuid().is_root() && !uid.is_root() {
+            set_thread_groups(&[])?;
+            set_thread_res_gid(gid, gid, gid)?;
+            set_thread_res_uid(uid, uid, uid)?;
+        }
+        Ok(())
+    };
+    change().map_err(Error::during::<rustix::io::Errno>("become the owner of the store"))
 }

@@ -1,67 +1,19 @@
 //! The maps that the agent reads and writes in place, while the probes run.
 
-use std::marker::PhantomData;
 use std::mem::offset_of;
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use winseal_common::maps::{
     CACHE_DATA_BYTES, Cache, Control, FIRST_CPU_CACHE, FRAME_BODY_AT, KEY_LOADED, KEY_SLOTS, KeySlot, LOSS_CACHE,
     LossCause, NOTE_CACHE,
 };
 use winseal_common::rules::Place;
 
+use crate::kernel::mapped::Mapped;
 use crate::proto::epoch::OneTimeKey;
 
-/// A BPF array of `T`, mapped into this process and seen as atomic words.
-pub struct Mapped<T> {
-    start: NonNull<AtomicU64>,
-    bytes: usize,
-    element: PhantomData<T>,
-}
-
-impl<T> Mapped<T> {
-    pub fn new(map: BorrowedFd, count: usize) -> std::io::Result<Self> {
-        let bytes = count * size_of::<T>();
-        // SAFETY: a fresh mapping, which overlaps nothing; the kernel refuses one longer than the map.
-        let start = unsafe {
-            let start =
-                mmap(std::ptr::null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, map, 0)?;
-            madvise(start, bytes, Advice::LinuxDontDump)?;
-            madvise(start, bytes, Advice::LinuxDontFork)?;
-            start
-        };
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never returns null"), bytes, element: PhantomData })
-    }
-
-    pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is page-aligned and lives as long as `self`; atomics allow the kernel's writes.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes / 8) }
-    }
-
-    /// Copies bytes in, from a word's boundary. The last word is padded with zeros.
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        for (word, chunk) in self.words()[offset / 8..].iter().zip(bytes.chunks(8)) {
-            let mut padded = [0; 8];
-            padded[..chunk.len()].copy_from_slice(chunk);
-            word.store(u64::from_le_bytes(padded), Relaxed);
-        }
-    }
-
-    fn word(&self, index: u32, offset: usize) -> &AtomicU64 {
-        &self.words()[(index as usize * size_of::<T>() + offset) / 8]
-    }
-}
-
-impl<T> Drop for Mapped<T> {
-    fn drop(&mut self) {
-        // SAFETY: our own mapping, and no borrow of it outlives `self`.
-        unsafe { munmap(self.start.as_ptr().cast(), self.bytes) }.ok();
-    }
-}
+/// In a cache's lock: an agent has taken it to close the run. The probes lock with 1.
+const SEIZED: u64 = 2;
 
 pub struct Shared {
     pub(super) control: Mapped<Control>,
@@ -109,6 +61,11 @@ impl Shared {
         control!(self, limit).store(limit, SeqCst);
     }
 
+    /// A probe that is already running may still finish.
+    pub fn set_recording(&self, is_on: bool) {
+        control!(self, recording).store(is_on.into(), SeqCst);
+    }
+
     /// Has every thread and file described again before its next event.
     pub fn next_generation(&self) {
         control!(self, generation).fetch_add(1, SeqCst);
@@ -137,20 +94,21 @@ impl Shared {
         control!(self, loss_armed).swap(armed.into(), SeqCst) != 0
     }
 
-    /// The frame of the marker that loss has begun, once a probe has sealed it.
-    pub fn take_loss_marker(&self) -> Option<Vec<u8>> {
-        let is_ready =
-            cache!(self, LOSS_CACHE, used).load(SeqCst) != 0 && cache!(self, LOSS_CACHE, lock).load(SeqCst) == 0;
-        is_ready.then(|| self.take_frames(LOSS_CACHE))
+    pub(super) fn has_loss_marker(&self) -> bool {
+        self.has_frames(LOSS_CACHE) && cache!(self, LOSS_CACHE, lock).load(SeqCst) == 0
     }
 
     pub fn cpu_caches(&self) -> std::ops::Range<u32> {
         FIRST_CPU_CACHE..self.cache_count
     }
 
-    /// Locks a cache for good and returns its frames, or `None` while a probe holds it.
-    pub fn seize_cache(&self, index: u32) -> Option<Vec<u8>> {
-        cache!(self, index, lock).compare_exchange(0, 1, SeqCst, SeqCst).ok().map(|_| self.take_frames(index))
+    /// Locks a cache for good, unless a probe holds it.
+    pub(super) fn seize(&self, index: u32) -> bool {
+        matches!(cache!(self, index, lock).compare_exchange(0, SEIZED, SeqCst, SeqCst), Ok(_) | Err(SEIZED))
+    }
+
+    pub(super) fn is_seized(&self, index: u32) -> bool {
+        cache!(self, index, lock).load(SeqCst) == SEIZED
     }
 
     pub(super) fn take_folds_pending(&self) -> bool {
@@ -174,17 +132,20 @@ impl Shared {
         self.caches.write(NOTE_CACHE as usize * size_of::<Cache>() + offset_of!(Cache, data) + FRAME_BODY_AT, body);
     }
 
-    pub(super) fn take_frames(&self, index: u32) -> Vec<u8> {
-        let used = (cache!(self, index, used).swap(0, SeqCst) as usize).min(CACHE_DATA_BYTES);
-        let offsets = (offset_of!(Cache, data)..).step_by(8).take(used / 8);
-        offsets.flat_map(|offset| self.caches.word(index, offset).load(Relaxed).to_le_bytes()).collect()
+    pub(super) fn has_frames(&self, index: u32) -> bool {
+        cache!(self, index, used).load(SeqCst) != 0
     }
-}
 
-impl Drop for Shared {
-    /// The kernel frees a map without clearing it.
-    fn drop(&mut self) {
-        self.publish_limit(0);
+    pub(super) fn frames(&self, index: u32) -> Vec<u8> {
+        let used = (cache!(self, index, used).load(SeqCst) as usize).min(CACHE_DATA_BYTES);
+        self.caches.read(index as usize * size_of::<Cache>() + offset_of!(Cache, data), used)
+    }
+
+    pub(super) fn empty(&self, index: u32) {
+        cache!(self, index, used).store(0, SeqCst);
+    }
+
+    pub(super) fn wipe_keys(&self) {
         self.keys.words().iter().for_each(|word| word.store(0, Relaxed));
     }
 }

@@ -13,6 +13,7 @@ const NO_SENDER: u64 = u64::MAX;
 pub struct StopSignals {
     terminate: tokio::signal::unix::Signal,
     interrupt: tokio::signal::unix::Signal,
+    hand_over: Option<tokio::signal::unix::Signal>,
 }
 
 pub struct Stop {
@@ -24,21 +25,28 @@ pub struct Stop {
 
 impl StopSignals {
     pub fn listen() -> io::Result<Self> {
-        for number in [libc::SIGTERM, libc::SIGINT] {
-            // SAFETY: the handler only stores to an atomic. It is registered before tokio's, so it runs first.
-            unsafe { signal_hook_registry::register_sigaction(number, remember_sender) }?;
-        }
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+        Ok(Self { terminate: listen_for(libc::SIGTERM)?, interrupt: listen_for(libc::SIGINT)?, hand_over: None })
+    }
+
+    pub fn listen_for_usr1_too(&mut self) -> io::Result<()> {
+        listen_for(libc::SIGUSR1).map(|signal| self.hand_over = Some(signal))
     }
 
     pub async fn next(&mut self) -> Stop {
         let (signal, name) = tokio::select! {
             _ = self.terminate.recv() => (Signal::TERM, "SIGTERM"),
             _ = self.interrupt.recv() => (Signal::INT, "SIGINT"),
+            Some(()) = async { self.hand_over.as_mut()?.recv().await } => (Signal::USR1, "SIGUSR1"),
         };
         let sender = SENDER.load(Ordering::SeqCst);
         Stop { signal, name, sender: (sender != NO_SENDER).then_some(((sender >> 32) as u32, sender as u32)) }
     }
+}
+
+fn listen_for(number: libc::c_int) -> io::Result<tokio::signal::unix::Signal> {
+    // SAFETY: the handler only stores to an atomic. It is registered before tokio's, so it runs first.
+    unsafe { signal_hook_registry::register_sigaction(number, remember_sender) }?;
+    signal(SignalKind::from_raw(number))
 }
 
 fn remember_sender(info: &libc::siginfo_t) {

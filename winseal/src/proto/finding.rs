@@ -58,6 +58,12 @@ pub enum Kind {
     Fork,
     Unreadable,
     WrongChain,
+    Backlog,
+    BadManifest,
+    Vanished,
+    Altered,
+    Unlisted,
+    RolledBack,
     Lost,
 }
 

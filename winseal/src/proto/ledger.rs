@@ -12,6 +12,8 @@ pub const MAX_DISORDER: u64 = 1 << 21;
 /// Losses closer together than this are one finding.
 const LOSS_EPISODE_GAP_NS: i64 = 5_000_000_000;
 
+const EXPIRED: &str = "the segments that held them are not here";
+
 /// Takes the records of a run that have a good tag, in the order in which they were stored.
 pub struct Ledger {
     lanes: Vec<Lane>,
@@ -37,6 +39,26 @@ struct Lane {
     /// The number and time of the highest heartbeat.
     heartbeat: Option<(u64, i64)>,
     close: Option<u64>,
+    gaps: Vec<Gap>,
+}
+
+/// Why some segments of a run are not there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// The server's signed manifest says so.
+    Pruned,
+    /// The server has yet to get them.
+    Backlog,
+    /// They may have expired, but nothing vouches for that.
+    Expired,
+}
+
+/// The numbers that absent segments can have held.
+struct Gap {
+    why: Absence,
+    from: u64,
+    /// The number of the note that began the next segment, which is above all that came before.
+    below: Option<u64>,
 }
 
 /// The values that came with the lowest and the highest number.
@@ -149,12 +171,24 @@ impl Ledger {
                 lane.close = Some(lane.close.map_or(seq, |earlier| earlier.min(seq)));
                 self.summary.end = RunEnd::Closed(close.clone());
             }
-            // The first, since an intruder can seal a later one.
-            Note::Run(info) if self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) => {
-                self.summary.has_server = info.has_server();
+            Note::Run(info) => {
+                lane.gaps.iter_mut().rev().take_while(|gap| gap.below.is_none()).for_each(|gap| gap.below = Some(seq));
+                // The first, since an intruder can seal a later one.
+                if self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) {
+                    self.summary.has_server = info.has_server();
+                }
             }
             Note::Loss(loss) => self.loss(header, loss),
             _ => {}
+        }
+    }
+
+    /// Call it before each segment that has records, with the reason if some before it are absent.
+    pub fn begin_segment(&mut self, absence: Option<Absence>) {
+        for lane in &mut self.lanes {
+            // Only the segment right after a prune can say how far that went.
+            lane.gaps.pop_if(|gap| gap.below.is_none() && gap.why == Absence::Pruned);
+            lane.gaps.extend(absence.map(|why| Gap { why, from: lane.durable, below: None }));
         }
     }
 
@@ -223,8 +257,12 @@ impl Ledger {
     /// It takes the highest heartbeat, not the last good one, or an intruder could cut records and
     /// seal a fresh heartbeat above the hole.
     pub fn live_until(&self, circumstances: Circumstances) -> Option<i64> {
-        let vouches =
-            |lane: &Lane| lane.heartbeat.filter(|(seq, _)| lane.presence.next_absent(0) > *seq).map(|(_, time)| time);
+        let vouches = |lane: &Lane| {
+            let start = lane.gaps.iter().filter_map(|gap| gap.below).max().unwrap_or(0);
+            lane.heartbeat
+                .filter(|(seq, _)| *seq >= start && lane.presence.next_absent(start) > *seq)
+                .map(|(_, time)| time)
+        };
         let time = self.lanes.iter().map(vouches).min()??;
         let (earliest, latest) = circumstances.recent?;
         (!self.is_closed() && (earliest..=latest).contains(&time)).then_some(time)
@@ -251,22 +289,30 @@ impl Ledger {
     fn finish_lane(&mut self, index: u8, lane: Lane, circumstances: Circumstances, is_live: bool) {
         // A fork excuses no hole: each branch is whole below its own heartbeats.
         let must_exist_below = lane.close.unwrap_or(0).max(lane.durable);
+        // A live run's holes above its heartbeat are records that are still on their way.
+        let on_their_way = lane.heartbeat.filter(|_| is_live).map_or(u64::MAX, |(seq, _)| seq);
+        let mut reported_gap = None;
         lane.presence.for_each_hole(|hole| {
-            let first = *hole.numbers.start();
-            let finding = if first == 0 && circumstances.start_is_absent {
-                Finding::new(Verdict::Incomplete, Kind::MissingStart, "the segments that held them are not here")
-            } else if first < must_exist_below {
-                Finding::new(
-                    Verdict::Tampered,
-                    Kind::Missing,
-                    "missing, although the agent sealed that they were on disk",
-                )
-            } else {
-                Finding::new(Verdict::Incomplete, Kind::Missing, "missing near the end of a run that was not closed")
+            let (first, last) = (*hole.numbers.start(), *hole.numbers.end());
+            let gap = lane.gaps.iter().find(|gap| first >= gap.from && gap.below.is_some_and(|below| last < below));
+            let (verdict, kind, message) = match gap.map(|gap| gap.why) {
+                Some(Absence::Pruned) => return,
+                Some(Absence::Backlog) => (Verdict::Incomplete, Kind::Backlog, "the server has not received them yet"),
+                Some(Absence::Expired) => (Verdict::Incomplete, Kind::MissingStart, EXPIRED),
+                None if first == 0 && circumstances.start_is_absent => {
+                    (Verdict::Incomplete, Kind::MissingStart, EXPIRED)
+                }
+                None if first < must_exist_below => {
+                    (Verdict::Tampered, Kind::Missing, "missing, although the agent sealed that they were on disk")
+                }
+                None => (Verdict::Incomplete, Kind::Missing, "missing near the end of a run that was not closed"),
             };
-            // A live run's holes are all above its heartbeat: records that are still on their way.
-            if !is_live && !self.findings.covers(Kind::BadTag, index, &hole.numbers) {
-                self.findings.push(finding.on(index, hole.numbers).at(hole.time));
+            // Where segments meet, records of both are mixed, and one absence leaves many holes.
+            let below = gap.and_then(|gap| gap.below);
+            let is_reported = below.is_some() && std::mem::replace(&mut reported_gap, below) == below;
+            if first < on_their_way && !is_reported && !self.findings.covers(Kind::BadTag, index, &hole.numbers) {
+                let numbers = first..=below.map_or(last, |below| below - 1);
+                self.findings.push(Finding::new(verdict, kind, message).on(index, numbers).at(hole.time));
             }
         });
         match lane.close {

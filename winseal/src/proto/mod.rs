@@ -2,17 +2,21 @@
 
 pub mod bytes;
 pub mod chain;
+pub mod checkpoint;
 pub mod container;
 pub mod epoch;
 pub mod event;
 pub mod finding;
 pub mod ledger;
+pub mod listing;
+pub mod manifest;
 pub mod note;
 pub mod opening;
 pub mod pack;
 pub mod presence;
 pub mod ratchet;
 pub mod segment;
+pub mod ship;
 pub mod text;
 pub mod wire;
 

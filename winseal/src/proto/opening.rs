@@ -61,6 +61,11 @@ impl Opening {
         sha256(&self.encode())
     }
 
+    /// What the names of the run's files start with.
+    pub fn name(&self) -> String {
+        run_name(self.run, &self.digest())
+    }
+
     pub fn chain_id(&self) -> Digest {
         if self.run == 1 { self.digest() } else { self.chain }
     }
@@ -79,6 +84,10 @@ impl Opening {
         bytes.put_string(&self.wrapped_secret);
         bytes
     }
+}
+
+pub fn run_name(run: u64, digest: &Digest) -> String {
+    format!("{run:08}-{}", hex::encode(&digest[..8]))
 }
 
 /// An epoch's seed, wrapped to the auditors and vouched for by the run.

@@ -10,6 +10,8 @@ use crate::proto::ratchet::Secret;
 use crate::proto::{Digest, FORMAT_VERSION, sha256};
 
 pub const EXTENSION: &str = "wseg";
+/// A file with only a segment's header, which keeps a run's opening once its segments are removed.
+pub const OPENING_EXTENSION: &str = "wopen";
 pub const MAX_SEGMENT_BYTES: usize = 256 << 20;
 pub const MAX_HEADER_BYTES: usize = 64 << 10;
 pub const MAX_BLOCK_BYTES: usize = 2 << 20;
@@ -77,8 +79,18 @@ impl SegmentHeader {
 
     /// Only a hint: readers go by what is inside.
     pub fn file_name(&self) -> String {
-        format!("{:08}-{}-{:08}.{EXTENSION}", self.opening.run, hex::encode(&self.opening.digest()[..8]), self.index)
+        segment_name(&self.opening.name(), self.index)
     }
+}
+
+pub fn segment_name(run_name: &str, index: u64) -> String {
+    format!("{run_name}-{index:08}.{EXTENSION}")
+}
+
+/// The [`Opening::name`] and index that a segment's name suggests, whichever copy it is.
+pub fn split_segment_name(name: &str) -> Option<(&str, u64)> {
+    let (run_name, index) = name.split('.').next()?.rsplit_once('-')?;
+    Some((run_name, index.parse().ok()?))
 }
 
 /// Values of [`Frame::kind`].

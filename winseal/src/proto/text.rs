@@ -15,6 +15,26 @@ pub fn is_plain_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
+/// `*` and `?`, ignoring case, without backtracking further than the last `*`.
+pub fn matches_pattern(mut pattern: &[u8], mut name: &[u8]) -> bool {
+    let mut retry: Option<(&[u8], &[u8])> = None;
+    loop {
+        match (pattern, name) {
+            ([], []) => return true,
+            ([b'*', rest @ ..], _) => (pattern, retry) = (rest, Some((rest, name))),
+            ([wanted, rest @ ..], [found, others @ ..]) if *wanted == b'?' || wanted.eq_ignore_ascii_case(found) => {
+                (pattern, name) = (rest, others);
+            }
+            _ => match retry {
+                Some((after_star, [_, later @ ..])) => {
+                    (pattern, name, retry) = (after_star, later, Some((after_star, later)))
+                }
+                _ => return false,
+            },
+        }
+    }
+}
+
 /// Bytes that are not UTF-8 become `\xNN` and a backslash `\\`, so different bytes never look alike.
 pub fn escape(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
@@ -55,6 +75,21 @@ fn push_hex(text: &mut String, bytes: &[u8]) {
     for byte in bytes {
         write!(text, "\\x{byte:02x}").expect("writing to a string cannot fail");
     }
+}
+
+pub fn human_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4) as usize;
+    let digits = usize::from(power > 0);
+    format!("{:.digits$} {}", bytes as f64 / (1u64 << (10 * power)) as f64, ["B", "KiB", "MiB", "GiB", "TiB"][power])
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// To the second, for people.
+pub fn short_time(nanoseconds: i64) -> String {
+    format!("{:.0}", jiff::Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default())
 }
 
 /// Nanoseconds since 1970 in RFC 3339.

@@ -12,9 +12,14 @@ pub const WIRE_VERSION: u16 = 1;
 /// What the agent asks the SSH server to run. A forced command replaces it.
 pub const REMOTE_COMMAND: &str = "winseal receive";
 
-pub const MAX_DATA_BYTES: usize = 128 << 10;
-pub const MAX_OPEN_STREAMS: usize = 8;
-const MAX_MESSAGE_BYTES: usize = MAX_DATA_BYTES + 64;
+/// With its length, a message fits one SSH packet. This bounds what a connection makes a server hold.
+const MAX_MESSAGE_BYTES: usize = (32 << 10) - 4;
+pub const MAX_DATA_BYTES: usize = MAX_MESSAGE_BYTES - 17;
+/// A stream counts until it is durable or given up.
+pub const MAX_OPEN_STREAMS: usize = 16;
+/// How many segments one connection may announce as its backlog, and one message.
+pub const MAX_BACKLOG: usize = 4096;
+pub const MAX_BACKLOG_A_MESSAGE: usize = 200;
 const MAX_FILE_NAME_BYTES: usize = 128;
 
 /// The server's first bytes, so that the output of some other command is recognised as such.
@@ -22,7 +27,7 @@ const GREETING: &[u8; 8] = b"winseal\n";
 
 pub type NodeKey = [u8; 32];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ToServer<'a> {
     /// Proves the node key, by a signature of [`join_statement`].
     Join {
@@ -41,10 +46,25 @@ pub enum ToServer<'a> {
         offset: u64,
         bytes: &'a [u8],
     },
-    /// Asks for the stream to be made durable now, and forgotten.
+    /// The segment is whole. Asks for it to be made durable now.
     Close {
         stream: u32,
     },
+    /// Forgets a stream whose segment is not whole.
+    Abandon {
+        stream: u32,
+    },
+    /// The names and lengths of segments that newer ones are about to overtake.
+    Backlog(Vec<(&'a str, u64)>),
+}
+
+/// What a server has of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Held {
+    pub len: u64,
+    pub digest: Digest,
+    /// It takes no more bytes.
+    pub is_whole: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +77,7 @@ pub enum ToAgent<'a> {
     Welcome,
     Have {
         stream: u32,
-        len: u64,
-        digest: Digest,
+        held: Held,
     },
     Received {
         stream: u32,
@@ -67,6 +86,10 @@ pub enum ToAgent<'a> {
     Durable {
         stream: u32,
         len: u64,
+    },
+    /// The segment is durable, and recorded as whole.
+    Closed {
+        stream: u32,
     },
     /// The last message of a connection.
     Refused {
@@ -84,6 +107,14 @@ pub fn is_segment_name(name: &str) -> bool {
         && name.rsplit_once('.').is_some_and(|(_, end)| end == EXTENSION)
 }
 
+/// The name under which an agent ships a segment of which the server holds `copy` differing copies.
+pub fn name_of_copy(name: &str, copy: u32) -> String {
+    match copy {
+        0 => name.to_owned(),
+        _ => format!("{}{copy}.{EXTENSION}", name.trim_end_matches(EXTENSION)),
+    }
+}
+
 impl<'a> ToServer<'a> {
     pub fn parse(message: &'a [u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(message);
@@ -97,6 +128,11 @@ impl<'a> ToServer<'a> {
             2 => Self::Open { stream: reader.u32()?, name: reader.text()? },
             3 => Self::Append { stream: reader.u32()?, offset: reader.u64()?, bytes: reader.string()? },
             4 => Self::Close { stream: reader.u32()? },
+            5 => Self::Abandon { stream: reader.u32()? },
+            6 => {
+                let count = reader.count(MAX_BACKLOG_A_MESSAGE)?;
+                Self::Backlog((0..count).map(|_| Ok((reader.text()?, reader.u64()?))).collect::<Result<_, _>>()?)
+            }
             _ => return Err(Malformed),
         };
         reader.finish().map(|()| parsed)
@@ -112,6 +148,16 @@ impl<'a> ToServer<'a> {
                 put_message(output, 3, &[&stream.to_le_bytes(), &offset.to_le_bytes()], Some(bytes), &[]);
             }
             Self::Close { stream } => put_message(output, 4, &[&stream.to_le_bytes()], None, &[]),
+            Self::Abandon { stream } => put_message(output, 5, &[&stream.to_le_bytes()], None, &[]),
+            Self::Backlog(segments) => {
+                let mut list = Vec::new();
+                list.put_varint(segments.len() as u64);
+                for (name, len) in segments {
+                    list.put_string(name.as_bytes());
+                    list.extend(len.to_le_bytes());
+                }
+                put_message(output, 6, &[&list], None, &[]);
+            }
         }
     }
 }
@@ -122,10 +168,14 @@ impl<'a> ToAgent<'a> {
         let parsed = match reader.u8()? {
             129 if reader.array()? == *GREETING => Self::Hello { version: reader.u16()?, challenge: reader.array()? },
             130 => Self::Welcome,
-            131 => Self::Have { stream: reader.u32()?, len: reader.u64()?, digest: reader.array()? },
+            131 => Self::Have {
+                stream: reader.u32()?,
+                held: Held { len: reader.u64()?, digest: reader.array()?, is_whole: reader.count(1)? == 1 },
+            },
             132 => Self::Received { stream: reader.u32()?, len: reader.u64()? },
             133 => Self::Durable { stream: reader.u32()?, len: reader.u64()? },
             134 => Self::Refused { reason: reader.text()? },
+            135 => Self::Closed { stream: reader.u32()? },
             _ => return Err(Malformed),
         };
         reader.finish().map(|()| parsed)
@@ -137,15 +187,20 @@ impl<'a> ToAgent<'a> {
                 put_message(output, 129, &[GREETING, &version.to_le_bytes(), challenge], None, &[])
             }
             Self::Welcome => put_message(output, 130, &[], None, &[]),
-            Self::Have { stream, len, digest } => {
-                put_message(output, 131, &[&stream.to_le_bytes(), &len.to_le_bytes(), digest], None, &[])
-            }
+            Self::Have { stream, held: Held { len, digest, is_whole } } => put_message(
+                output,
+                131,
+                &[&stream.to_le_bytes(), &len.to_le_bytes(), digest, &[u8::from(*is_whole)]],
+                None,
+                &[],
+            ),
             Self::Received { stream, len } => {
                 put_message(output, 132, &[&stream.to_le_bytes(), &len.to_le_bytes()], None, &[])
             }
             Self::Durable { stream, len } => {
                 put_message(output, 133, &[&stream.to_le_bytes(), &len.to_le_bytes()], None, &[])
             }
+            Self::Closed { stream } => put_message(output, 135, &[&stream.to_le_bytes()], None, &[]),
             Self::Refused { reason } => put_message(output, 134, &[], Some(reason.as_bytes()), &[]),
         }
     }
@@ -172,7 +227,8 @@ impl Inbox {
     /// The buffer to append received bytes to, once [`Self::next_message`] has no more.
     pub fn buffer(&mut self) -> &mut Vec<u8> {
         self.bytes.drain(..std::mem::take(&mut self.taken));
-        self.bytes.reserve(32 << 10);
+        // Room for the rest of a message, without growing past two of them.
+        self.bytes.reserve_exact(MAX_MESSAGE_BYTES + 4);
         &mut self.bytes
     }
 
@@ -206,6 +262,8 @@ mod tests {
             ToServer::Open { stream: 7, name: "a.wseg" },
             ToServer::Append { stream: 7, offset: 1 << 40, bytes: b"bytes" },
             ToServer::Close { stream: 7 },
+            ToServer::Abandon { stream: 8 },
+            ToServer::Backlog(vec![("a.wseg", 1), ("b.wseg", 2)]),
         ];
         let mut channel = Vec::new();
         sent.iter().for_each(|message| message.write(&mut channel));

@@ -1,6 +1,5 @@
-//! One agent's conversation with the server, over any stream of bytes.
+//! Does the storing and waiting for one agent's [`Receiver`], over any stream of bytes.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,58 +7,72 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ring::signature::{ED25519, UnparsedPublicKey};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{MissedTickBehavior, interval, timeout};
-use tracing::info;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tracing::{debug, info};
 
 use crate::kernel::secret::random;
-use crate::proto::wire::{Inbox, MAX_OPEN_STREAMS, ToAgent, ToServer, WIRE_VERSION, join_statement};
+use crate::proto::ship::{Receiver, StoreTask, SyncTask};
+use crate::proto::wire::{Inbox, ToAgent, ToServer, WIRE_VERSION, join_statement};
 use crate::server::HANDSHAKE_TIME;
-use crate::store;
-use crate::store::vault::{NodeFolder, Refusal, Stored, Vault};
+use crate::server::board::{Board, Presence};
+use crate::store::Error;
+use crate::store::node::Node;
+use crate::store::stored::Stored;
+use crate::store::vault::{Refusal, Vault};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 const GOODBYE_TIME: Duration = Duration::from_secs(1);
+/// An agent sends a heartbeat each second, but may be stopped for a while.
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const NOT_AN_AGENT: &str = "that is not a message of the winseal protocol";
 
-/// Returns when the agent hangs up. After an error, the agent is told the reason.
-pub async fn receive(stream: impl AsyncRead + AsyncWrite + Unpin, vault: &Vault) -> Result<()> {
-    let mut link = Link { stream, inbox: Inbox::default(), outbox: Vec::new() };
-    let ended = converse(&mut link, vault).await;
-    if let Err(error) = &ended {
-        ToAgent::Refused { reason: &reason_for_agent(error) }.write(&mut link.outbox);
-        timeout(GOODBYE_TIME, link.say_goodbye()).await.ok();
+/// Who is at the other end, as far as SSH knows.
+#[derive(Clone)]
+pub struct Peer {
+    pub address: String,
+    /// The fingerprint of its key.
+    pub login: String,
+}
+
+type Synced = Result<Vec<SyncTask<Arc<Stored>>>, Refusal>;
+
+/// Returns when the agent hangs up, or `dismissal` gives a reason. The agent is told of any error.
+pub async fn receive(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
+    vault: &Arc<Vault>,
+    board: &Board,
+    dismissal: impl Future<Output = anyhow::Error>,
+) -> Result<()> {
+    let (mut link, mut visit) = (Link { stream, inbox: Inbox::default() }, None);
+    let conversation = async {
+        let admission = timeout(HANDSHAKE_TIME, admit(&mut link, vault, peer));
+        let node = Arc::new(admission.await.map_err(|_| anyhow!("no node key was proven in time"))??);
+        let (presence, receiver, syncs) = (board.connect(&node), Receiver::default(), JoinSet::new());
+        visit.insert(Visit { node, presence, receiver, syncs }).converse(&mut link).await
+    };
+    let ended = tokio::select! {
+        ended = conversation => ended,
+        reason = dismissal => Err(reason),
+    };
+    let reason = ended.as_ref().err().map(reason_for_agent);
+    if let Some(visit) = visit {
+        visit.end(reason.as_deref().unwrap_or("the agent hung up")).await;
+    }
+    if let Some(reason) = &reason {
+        board.refusals.inc();
+        timeout(GOODBYE_TIME, link.say_goodbye(reason)).await.ok();
         // Written is not yet sent, and hanging up would discard it.
         tokio::time::sleep(GOODBYE_TIME / 4).await;
     }
     ended
 }
 
-async fn converse(link: &mut Link<impl AsyncRead + AsyncWrite + Unpin>, vault: &Vault) -> Result<()> {
-    let folder =
-        timeout(HANDSHAKE_TIME, admit(link, vault)).await.map_err(|_| anyhow!("no node key was proven in time"))??;
-    let mut receiver = Receiver { folder, streams: HashMap::new(), syncs: JoinSet::new() };
-    let mut tick = interval(SYNC_INTERVAL);
-    tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        while let Some(message) = link.inbox.next_message().context(NOT_AN_AGENT)? {
-            receiver.take(ToServer::parse(message).context(NOT_AN_AGENT)?, &mut link.outbox).await?;
-        }
-        link.send().await?;
-        tokio::select! {
-            more = link.read() => if !more? {
-                return Ok(());
-            },
-            _ = tick.tick() => receiver.sync_changed(),
-            Some(synced) = receiver.syncs.join_next() => synced??.write(&mut link.outbox),
-        }
-    }
-}
-
 /// Agents may share an SSH key and a name, so a folder belongs to whoever holds its node key.
-async fn admit(link: &mut Link<impl AsyncRead + AsyncWrite + Unpin>, vault: &Vault) -> Result<NodeFolder> {
-    let challenge = random();
-    ToAgent::Hello { version: WIRE_VERSION, challenge }.write(&mut link.outbox);
-    link.send().await?;
+async fn admit(link: &mut Link<impl AsyncRead + AsyncWrite + Unpin>, vault: &Arc<Vault>, peer: Peer) -> Result<Node> {
+    let (challenge, mut outbox) = (random(), Vec::new());
+    ToAgent::Hello { version: WIRE_VERSION, challenge }.write(&mut outbox);
+    link.send(&mut outbox).await?;
     while !link.inbox.has_message().context(NOT_AN_AGENT)? {
         ensure!(link.read().await?, "it left before proving its node key");
     }
@@ -75,29 +88,109 @@ async fn admit(link: &mut Link<impl AsyncRead + AsyncWrite + Unpin>, vault: &Vau
     ensure!(proof.is_ok(), "the proof of the node key is wrong");
 
     let (vault, name) = (vault.clone(), host.to_owned());
-    let folder = spawn_blocking(move || vault.node(&name, &node_key)).await??;
+    let node = spawn_blocking(move || vault.admit(&name, &node_key, &peer.login, &peer.address)).await??;
     info!("receiving from {host}");
-    ToAgent::Welcome.write(&mut link.outbox);
-    Ok(folder)
+    Ok(node)
 }
 
 /// The server's paths are none of an agent's business.
 fn reason_for_agent(error: &anyhow::Error) -> String {
-    let store_error = match error.downcast_ref() {
-        Some(Refusal::Store(error)) => Some(error),
-        _ => error.downcast_ref::<store::Error>(),
-    };
-    match store_error {
-        Some(error) if error.is_disk_full() => "the server's disk is full".to_owned(),
-        Some(_) => "the server cannot write to its store; see its log".to_owned(),
-        None => error.to_string(),
+    match error.downcast_ref() {
+        Some(Refusal::Store(Error::Io { action, cause, .. })) => format!("the server cannot {action} a file: {cause}"),
+        Some(Refusal::Store(_)) => "the server cannot write to its store".to_owned(),
+        _ => error.to_string(),
+    }
+}
+
+struct Visit<'a> {
+    node: Arc<Node>,
+    presence: Presence<'a>,
+    receiver: Receiver<Arc<Stored>>,
+    syncs: JoinSet<Synced>,
+}
+
+impl Visit<'_> {
+    async fn converse(&mut self, link: &mut Link<impl AsyncRead + AsyncWrite + Unpin>) -> Result<()> {
+        ToAgent::Welcome.write(&mut self.receiver.outbox);
+        let mut tick = interval_at(Instant::now() + SYNC_INTERVAL, SYNC_INTERVAL);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut heard = Instant::now();
+        loop {
+            while let Some(message) = link.inbox.next_message().context(NOT_AN_AGENT)? {
+                self.take(ToServer::parse(message).context(NOT_AN_AGENT)?).await?;
+            }
+            self.receiver.acknowledge();
+            self.start_sync(false);
+            link.send(&mut self.receiver.outbox).await?;
+            tokio::select! {
+                biased;
+                Some(synced) = self.syncs.join_next() => self.receiver.synced(synced??),
+                _ = tick.tick() => {
+                    ensure!(heard.elapsed() < IDLE_LIMIT, "it has been silent for {IDLE_LIMIT:?}");
+                    self.start_sync(true);
+                    self.presence.update(&self.node);
+                }
+                more = link.read() => {
+                    if !more? {
+                        return Ok(());
+                    }
+                    heard = Instant::now();
+                }
+            }
+        }
+    }
+
+    async fn take(&mut self, message: ToServer<'_>) -> Result<()> {
+        match self.receiver.take(message)? {
+            Some(StoreTask::Open { stream, name }) => {
+                let (node, name) = (self.node.clone(), name.to_owned());
+                let (stored, held) = spawn_blocking(move || node.open(&name)).await??;
+                self.receiver.opened(stream, Arc::new(stored), held);
+            }
+            // Here, since the way to another thread and back takes longer than a write to the page cache.
+            Some(StoreTask::Append { copy, bytes }) => {
+                self.node.append(&copy, bytes)?;
+                self.presence.received(bytes.len());
+            }
+            Some(StoreTask::NoteBacklog(segments)) => {
+                let (node, segments) =
+                    (self.node.clone(), segments.into_iter().map(|(name, len)| (name.to_owned(), len)));
+                let segments: Vec<_> = segments.collect();
+                spawn_blocking(move || node.note_backlog(&segments)).await??;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn start_sync(&mut self, is_due: bool) {
+        if self.syncs.is_empty() {
+            let (node, tasks) = (self.node.clone(), self.receiver.start_sync(is_due));
+            if is_due || !tasks.is_empty() {
+                self.syncs.spawn_blocking(move || {
+                    node.sync(tasks.iter().map(|task| (&*task.copy, task.is_whole)))?;
+                    node.check_current().map(|()| tasks)
+                });
+            }
+        }
+    }
+
+    /// The last bytes before a host falls silent matter most, so they too get their time.
+    async fn end(mut self, reason: &str) {
+        while self.syncs.join_next().await.is_some() {}
+        self.presence.update(&self.node);
+        let (node, copies, reason) = (self.node, self.receiver.into_copies(), reason.to_owned());
+        let record =
+            move || node.sync(copies.iter().map(|copy| (&**copy, false))).and_then(|()| node.disconnect(&reason));
+        if let Ok(Err(error)) = spawn_blocking(record).await {
+            debug!("the end of the connection is not in the manifest: {error}");
+        }
     }
 }
 
 struct Link<S> {
     stream: S,
     inbox: Inbox,
-    outbox: Vec<u8>,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
@@ -106,81 +199,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
         Ok(self.stream.read_buf(self.inbox.buffer()).await? > 0)
     }
 
-    async fn send(&mut self) -> std::io::Result<()> {
-        if !self.outbox.is_empty() {
-            self.stream.write_all(&self.outbox).await?;
-            self.stream.flush().await?;
-            self.outbox.clear();
+    async fn send(&mut self, outbox: &mut Vec<u8>) -> Result<()> {
+        if !outbox.is_empty() {
+            let sending = async { self.stream.write_all(outbox).await.and(self.stream.flush().await) };
+            timeout(HANDSHAKE_TIME, sending).await.map_err(|_| anyhow!("it does not read our answers"))??;
+            outbox.clear();
         }
         Ok(())
     }
 
-    async fn say_goodbye(&mut self) -> std::io::Result<u64> {
+    async fn say_goodbye(&mut self, reason: &str) -> std::io::Result<u64> {
+        let mut refusal = Vec::new();
+        ToAgent::Refused { reason }.write(&mut refusal);
         // What the agent is still sending is read meanwhile, or it could block our last words.
         let (mut incoming, mut outgoing) = tokio::io::split(&mut self.stream);
         let mut sink = tokio::io::sink();
-        let last_words = async { outgoing.write_all(&self.outbox).await.and(outgoing.flush().await) };
+        let last_words = async { outgoing.write_all(&refusal).await.and(outgoing.flush().await) };
         tokio::try_join!(last_words, tokio::io::copy(&mut incoming, &mut sink)).map(|((), ignored)| ignored)
     }
-}
-
-struct Receiver {
-    folder: NodeFolder,
-    streams: HashMap<u32, Stream>,
-    syncs: JoinSet<Result<ToAgent<'static>, store::Error>>,
-}
-
-struct Stream {
-    stored: Arc<Stored>,
-    has_changed: bool,
-}
-
-impl Receiver {
-    async fn take(&mut self, message: ToServer<'_>, outbox: &mut Vec<u8>) -> Result<()> {
-        match message {
-            ToServer::Join { .. } => bail!("an agent joins once"),
-            ToServer::Open { stream, name } => {
-                ensure!(
-                    self.streams.len() < MAX_OPEN_STREAMS,
-                    "at most {MAX_OPEN_STREAMS} segments can be open at once"
-                );
-                ensure!(!self.streams.contains_key(&stream), "stream {stream} is open already");
-                let stored = Arc::new(self.folder.segment(name)?);
-                self.streams.insert(stream, Stream { stored: stored.clone(), has_changed: false });
-                let (len, digest) = spawn_blocking(move || stored.fingerprint()).await??;
-                ToAgent::Have { stream, len, digest }.write(outbox);
-            }
-            ToServer::Append { stream, offset, bytes } => {
-                let open = self.streams.get_mut(&stream).with_context(|| format!("stream {stream} is not open"))?;
-                open.stored.append(offset, bytes)?;
-                open.has_changed = true;
-                ToAgent::Received { stream, len: offset + bytes.len() as u64 }.write(outbox);
-            }
-            ToServer::Close { stream } => {
-                let closed = self.streams.remove(&stream).with_context(|| format!("stream {stream} is not open"))?;
-                if self.syncs.len() >= MAX_OPEN_STREAMS
-                    && let Some(synced) = self.syncs.join_next().await
-                {
-                    synced??.write(outbox);
-                }
-                start_sync(&mut self.syncs, stream, closed.stored);
-            }
-        }
-        Ok(())
-    }
-
-    fn sync_changed(&mut self) {
-        if !self.syncs.is_empty() {
-            return;
-        }
-        for (stream, open) in &mut self.streams {
-            if std::mem::take(&mut open.has_changed) {
-                start_sync(&mut self.syncs, *stream, open.stored.clone());
-            }
-        }
-    }
-}
-
-fn start_sync(syncs: &mut JoinSet<Result<ToAgent<'static>, store::Error>>, stream: u32, stored: Arc<Stored>) {
-    syncs.spawn_blocking(move || Ok(ToAgent::Durable { stream, len: stored.sync()? }));
 }

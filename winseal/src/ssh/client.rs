@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use russh::client::{self, Handle, Msg};
 use russh::keys::{HashAlg, PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate};
-use russh::{ChannelMsg, ChannelStream};
+use russh::{ChannelMsg, ChannelStream, Limits};
 use tokio::net::TcpStream;
 
 use crate::proto::wire::REMOTE_COMMAND;
@@ -14,14 +14,22 @@ use crate::ssh::known_hosts::{Distrust, KnownHost};
 use crate::ssh::{Hangup, Remote, preferred};
 use crate::store;
 
+/// What RFC 4253 recommends.
+const MAX_REKEY_BYTES: usize = 1 << 30;
+const MAX_COMPLAINT_BYTES: usize = 500;
+
 pub struct Client {
     pub remote: Remote,
     key: Arc<PrivateKey>,
     known_hosts: PathBuf,
+    /// How much is sent before the session's keys are renewed.
+    pub rekey_bytes: usize,
 }
 
 /// A channel to the receiver. Dropping it ends the connection.
 pub struct Connection {
+    /// What the receiver said first, which is no longer in the stream.
+    pub first_bytes: Vec<u8>,
     pub stream: ChannelStream<Msg>,
     _session: Handle<HostCheck>,
     _hangup: Hangup,
@@ -39,6 +47,8 @@ pub enum Error {
     KeyRefused(String),
     #[error("the server refused to run `{REMOTE_COMMAND}`; check that --remote names a winseal server")]
     CommandRefused,
+    #[error("the server's command ended at once, saying: {0}")]
+    CommandFailed(String),
     #[error(transparent)]
     KnownHosts(#[from] store::Error),
     #[error("{0}")]
@@ -58,14 +68,15 @@ impl Client {
     pub fn new(remote: Remote, key: &Path, known_hosts: &Path) -> Result<Self, store::Error> {
         let key = Arc::new(read_private(key)?);
         KnownHost::read(known_hosts, &remote)?;
-        Ok(Self { remote, key, known_hosts: known_hosts.to_owned() })
+        Ok(Self { remote, key, known_hosts: known_hosts.to_owned(), rekey_bytes: MAX_REKEY_BYTES })
     }
 
     /// Has no time limit of its own.
     pub async fn connect(&self) -> Result<Connection, Error> {
         // Read each time, so that a server's new key needs no restart.
         let known = KnownHost::read(&self.known_hosts, &self.remote)?;
-        let config = Arc::new(config_for(&known));
+        let limits = Limits { rekey_write_limit: self.rekey_bytes, ..Limits::default() };
+        let config = Arc::new(client::Config { limits, ..config_for(&known) });
         let socket = TcpStream::connect((self.remote.host.as_str(), self.remote.port)).await?;
         let hangup = Hangup::guard(&socket)?;
         let mut session = client::connect_stream(config, socket, HostCheck(known)).await?;
@@ -85,14 +96,22 @@ impl Client {
 
         let mut channel = session.channel_open_session().await?;
         channel.exec(true, REMOTE_COMMAND).await?;
-        loop {
-            match channel.wait().await.ok_or(russh::Error::Disconnect)? {
-                ChannelMsg::Success => break,
-                ChannelMsg::Failure => return Err(Error::CommandRefused),
-                _ => {}
+        let mut complaint = Vec::new();
+        let first_bytes = loop {
+            match channel.wait().await {
+                Some(ChannelMsg::Data { data }) => break data.to_vec(),
+                Some(ChannelMsg::Failure) => return Err(Error::CommandRefused),
+                Some(ChannelMsg::ExtendedData { data, .. }) => {
+                    complaint.extend(data.iter().take(MAX_COMPLAINT_BYTES - complaint.len()));
+                }
+                Some(ChannelMsg::Close) | None if complaint.is_empty() => return Err(russh::Error::Disconnect.into()),
+                Some(ChannelMsg::Close) | None => {
+                    return Err(Error::CommandFailed(String::from_utf8_lossy(&complaint).trim().to_owned()));
+                }
+                Some(_) => {}
             }
-        }
-        Ok(Connection { stream: channel.into_stream(), _session: session, _hangup: hangup })
+        };
+        Ok(Connection { first_bytes, stream: channel.into_stream(), _session: session, _hangup: hangup })
     }
 }
 

@@ -17,6 +17,10 @@ pub fn generate(path: &Path, seed: &[u8; 32]) -> Result<String, Error> {
     Ok(public_line(key.public_key()))
 }
 
+pub fn public_line_of(private_key: &Path) -> Result<String, Error> {
+    read_private(private_key).map(|key| public_line(key.public_key()))
+}
+
 /// Never prompts.
 pub(super) fn read_private(path: &Path) -> Result<PrivateKey, Error> {
     let text = text_file::read(path)?;

@@ -8,6 +8,7 @@ use russh::keys::ssh_key::certificate::CertType;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey};
 
+use crate::proto::text::matches_pattern;
 use crate::ssh::Remote;
 use crate::ssh::keys::parse_public;
 use crate::store::{Error, text_file};
@@ -135,26 +136,6 @@ fn names_host(patterns: &str, name: &str) -> bool {
     let matches = |pattern: &str| matches_pattern(pattern.as_bytes(), name.as_bytes());
     patterns.split(',').any(matches)
         && !patterns.split(',').filter_map(|pattern| pattern.strip_prefix('!')).any(matches)
-}
-
-/// `*` and `?`, ignoring case, without backtracking further than the last `*`.
-fn matches_pattern(mut pattern: &[u8], mut name: &[u8]) -> bool {
-    let mut retry: Option<(&[u8], &[u8])> = None;
-    loop {
-        match (pattern, name) {
-            ([], []) => return true,
-            ([b'*', rest @ ..], _) => (pattern, retry) = (rest, Some((rest, name))),
-            ([wanted, rest @ ..], [found, others @ ..]) if *wanted == b'?' || wanted.eq_ignore_ascii_case(found) => {
-                (pattern, name) = (rest, others);
-            }
-            _ => match retry {
-                Some((after_star, [_, later @ ..])) => {
-                    (pattern, name, retry) = (after_star, later, Some((after_star, later)))
-                }
-                _ => return false,
-            },
-        }
-    }
 }
 
 #[cfg(test)]

@@ -54,7 +54,7 @@ impl Server {
             // An agent sends a heartbeat each second, but may be stopped for a while.
             inactivity_timeout: Some(Duration::from_secs(120)),
             // With the packet size, this bounds what one connection can make the server hold.
-            channel_buffer_size: 8,
+            channel_buffer_size: 2,
             ..server::Config::default()
         };
         Ok(Self { config: Arc::new(config), authorized: Arc::new(AuthorizedKeys::open(authorized_keys)?) })
@@ -84,6 +84,10 @@ impl Server {
 }
 
 impl Login {
+    pub fn fingerprint(&self) -> String {
+        fingerprint(&self.key)
+    }
+
     /// Returns once the agent's key is no longer in authorized_keys.
     pub async fn revoked(&self) {
         // Twice in a row, since an editor may be half-way through saving the file.

@@ -66,6 +66,7 @@ pub fn wrap(secret: &Secret, recipients: &[Recipient]) -> Vec<u8> {
 }
 
 /// The private keys that a reader of logs was given.
+#[derive(Default)]
 pub struct Identities(Vec<Identity>);
 
 impl Identities {

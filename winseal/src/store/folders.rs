@@ -6,27 +6,33 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::proto::manifest::part_number;
 use crate::proto::opening::Head;
-use crate::proto::segment::EXTENSION;
+use crate::proto::segment::{EXTENSION, OPENING_EXTENSION};
 use crate::store::state::{HEAD_FILE, LINK_KEY_FILE, NODE_KEY_FILE};
 use crate::store::vault::NODE_FILE;
 use crate::store::{Doing, Error};
 
 const MAX_DEPTH: usize = 32;
 
-/// A folder that directly holds segments, or an agent's state.
+/// A folder that directly holds segments, an agent's state or a manifest.
+#[derive(Default)]
 pub struct Folder {
     pub path: PathBuf,
     pub keeper: Keeper,
     pub heads: Vec<Head>,
     pub segments: Vec<PathBuf>,
+    /// Those of runs whose segments were removed.
+    pub openings: Vec<PathBuf>,
+    pub has_manifest: bool,
 }
 
 /// Who seems to have written a folder, going by the other files in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Keeper {
     Agent,
     Server,
+    #[default]
     Unknown,
 }
 
@@ -36,12 +42,7 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<Folder>, Error> {
         if path.metadata().doing("read", path)?.is_dir() {
             search.visit(path, 0)?;
         } else {
-            search.found.push(Folder {
-                path: path.clone(),
-                keeper: Keeper::Unknown,
-                heads: Vec::new(),
-                segments: vec![path.clone()],
-            });
+            search.found.push(Folder { path: path.clone(), segments: vec![path.clone()], ..Folder::default() });
         }
     }
     Ok(search.found)
@@ -75,8 +76,7 @@ impl Search {
         let mut entries = entries.doing("list", path)?;
         entries.sort_by_key(|entry| entry.file_name());
 
-        let mut folder =
-            Folder { path: path.to_owned(), keeper: Keeper::Unknown, heads: Vec::new(), segments: Vec::new() };
+        let mut folder = Folder { path: path.to_owned(), ..Folder::default() };
         for entry in entries {
             let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
             // A link could lead a reader with many rights anywhere, so linked folders must be named.
@@ -88,6 +88,10 @@ impl Search {
                 continue;
             } else if path.extension().is_some_and(|extension| extension == EXTENSION) {
                 folder.segments.push(path);
+            } else if path.extension().is_some_and(|extension| extension == OPENING_EXTENSION) {
+                folder.openings.push(path);
+            } else if part_number(&name).is_some() {
+                folder.has_manifest = true;
             } else if name.split('.').next() == Some(HEAD_FILE) {
                 folder.keeper = Keeper::Agent;
                 folder.heads.extend(Head::parse(&read_start(&path, 512)?));
@@ -97,7 +101,8 @@ impl Search {
                 folder.keeper = Keeper::Server;
             }
         }
-        if !folder.segments.is_empty() || !folder.heads.is_empty() {
+        if !folder.segments.is_empty() || !folder.heads.is_empty() || !folder.openings.is_empty() || folder.has_manifest
+        {
             self.found.push(folder);
         }
         Ok(())

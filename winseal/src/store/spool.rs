@@ -1,66 +1,160 @@
-//! The agent's segments that the server does not durably hold yet.
+//! The agent's segments: which the server still lacks, and which may go to make room.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
+use crate::proto::segment::split_segment_name;
+use crate::proto::ship::Spooled;
 use crate::proto::wire::is_segment_name;
-use crate::store::{Doing, Error, private_file};
+use crate::store::segment_file::{keep_opening, read_header};
+use crate::store::{DRAFT_EXTENSION, Doing, Error, files_in, private_file, remove_file};
 
-/// Lists, as `SERVER NAME` lines, the segments that need not be offered again. Only a hint.
+/// Lists, as `SERVER NAME` lines, the segments that need not be offered again.
 const SHIPPED_FILE: &str = "shipped";
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bound {
+    pub max_bytes: Option<u64>,
+    /// Whether segments that no server holds may be removed to make room.
+    pub may_expire: bool,
+}
+
+/// How much more the spool can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Plenty,
+    /// What is left is kept for critical events.
+    Low,
+    None,
+}
 
 pub struct Spool {
     folder: PathBuf,
-    server: String,
-    /// Oldest first.
-    waiting: watch::Sender<Vec<Spooled>>,
+    server: Option<String>,
+    bound: Bound,
+    state: Mutex<State>,
+    bytes: AtomicU64,
+    wants_rotation: AtomicBool,
+    /// For the shipper: there are changes to take.
+    pub changed: Notify,
+    /// For the recorder: a rotation is wanted.
+    pub nudged: Notify,
+    /// A segment was shipped.
+    pub shipped: Notify,
 }
 
-#[derive(Clone, Debug)]
-pub struct Spooled {
-    pub name: String,
-    pub len: u64,
-    /// It will not grow any more.
-    pub is_final: bool,
+/// A segment's new state, and when the oldest of its new records was sealed.
+pub struct Change {
+    pub segment: Spooled,
+    pub sealed_at: Option<i64>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Oldest first, each with whether the server durably holds it.
+    segments: VecDeque<(Spooled, bool)>,
+    changes: Vec<Change>,
+    /// The lines of the list of shipped segments.
+    listed: usize,
 }
 
 impl Spool {
     /// Starts with what earlier runs left. Call it before the new run creates its first segment.
-    pub fn open(folder: &Path, server: &str) -> Result<Self, Error> {
-        let shipped = std::fs::read_to_string(folder.join(SHIPPED_FILE)).unwrap_or_default();
+    pub fn open(folder: &Path, server: Option<String>, bound: Bound) -> Result<Self, Error> {
+        let list = std::fs::read_to_string(folder.join(SHIPPED_FILE)).unwrap_or_default();
         let shipped: HashSet<&str> =
-            shipped.lines().filter_map(|line| line.strip_prefix(server)?.strip_prefix(' ')).collect();
-        let mut waiting = Vec::new();
-        for entry in folder.read_dir().doing("list", folder)? {
-            let entry = entry.doing("list", folder)?;
-            if let Some(name) =
-                entry.file_name().to_str().filter(|name| is_segment_name(name) && !shipped.contains(name))
+            list.lines().filter_map(|line| line.strip_prefix(server.as_ref()?)?.strip_prefix(' ')).collect();
+        let mut state = State { listed: list.lines().count(), ..State::default() };
+        for (name, len) in files_in(folder)? {
+            if is_segment_name(&name) {
+                let is_shipped = shipped.contains(name.as_str());
+                state.segments.push_back((Spooled { name, len, is_final: true }, is_shipped));
+            } else if name
+                .strip_suffix(DRAFT_EXTENSION)
+                .and_then(|name| name.strip_suffix('.'))
+                .is_some_and(is_segment_name)
             {
-                waiting.push(Spooled {
-                    name: name.to_owned(),
-                    len: entry.metadata().doing("examine", &entry.path())?.len(),
-                    is_final: true,
-                });
+                remove_file(&folder.join(name))?;
             }
         }
-        waiting.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { folder: folder.to_owned(), server: server.to_owned(), waiting: watch::Sender::new(waiting) })
+        Ok(Self {
+            folder: folder.to_owned(),
+            server,
+            bound,
+            bytes: AtomicU64::new(state.segments.iter().map(|(segment, _)| segment.len).sum()),
+            state: Mutex::new(state),
+            wants_rotation: AtomicBool::new(false),
+            changed: Notify::new(),
+            nudged: Notify::new(),
+            shipped: Notify::new(),
+        })
     }
 
-    /// Says that a segment of the present run has been created or has grown.
-    pub fn update(&self, name: &str, len: u64, is_final: bool) {
-        self.waiting.send_modify(|waiting| match waiting.iter_mut().rev().find(|known| known.name == name) {
-            Some(known) => (known.len, known.is_final) = (len, is_final),
-            None => waiting.push(Spooled { name: name.to_owned(), len, is_final }),
-        });
+    pub fn has_server(&self) -> bool {
+        self.server.is_some()
     }
 
-    pub fn watch(&self) -> watch::Receiver<Vec<Spooled>> {
-        self.waiting.subscribe()
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn room(&self) -> Room {
+        match self.bound.max_bytes {
+            Some(most) if self.bytes() >= most => Room::None,
+            Some(most) if self.bytes() >= most - most / 16 => Room::Low,
+            _ => Room::Plenty,
+        }
+    }
+
+    /// Says that a segment has been created, has grown or has become final.
+    pub fn update(&self, name: &str, len: u64, is_final: bool, sealed_at: Option<i64>) {
+        let segment = Spooled { name: name.to_owned(), len, is_final };
+        let mut state = self.state();
+        match state.segments.iter_mut().rev().find(|(known, _)| known.name == name) {
+            Some((known, _)) => {
+                self.bytes.fetch_add(len - known.len, Ordering::Relaxed);
+                (known.len, known.is_final) = (len, is_final);
+            }
+            None => {
+                // The last segment of an adopted run is made after the first of the next run.
+                let run = |name| split_segment_name(name).map(|(run, _)| run);
+                let last_of_run = state.segments.iter().rposition(|(known, _)| run(&known.name) == run(name));
+                let position = last_of_run.map_or(state.segments.len(), |position| position + 1);
+                state.segments.insert(position, (segment.clone(), false));
+                self.bytes.fetch_add(len, Ordering::Relaxed);
+            }
+        }
+        if self.has_server() {
+            match state.changes.iter_mut().rev().find(|change| change.segment.name == name) {
+                Some(change) => *change = Change { segment, sealed_at: change.sealed_at.or(sealed_at) },
+                None => state.changes.push(Change { segment, sealed_at }),
+            }
+            self.changed.notify_one();
+        }
+    }
+
+    /// What the server may lack, oldest first. Changes are counted from here.
+    pub fn start_shipping(&self) -> Vec<Spooled> {
+        let mut state = self.state();
+        state.changes.clear();
+        state.segments.iter().filter(|(_, is_shipped)| !is_shipped).map(|(segment, _)| segment.clone()).collect()
+    }
+
+    pub fn take_changes(&self) -> Vec<Change> {
+        std::mem::take(&mut self.state().changes)
+    }
+
+    /// The size of the final segments that the server does not hold whole.
+    pub fn backlog_bytes(&self) -> u64 {
+        let state = self.state();
+        let waiting = state.segments.iter().filter(|(segment, is_shipped)| segment.is_final && !is_shipped);
+        waiting.map(|(segment, _)| segment.len).sum()
     }
 
     pub fn open_segment(&self, name: &str) -> Result<File, Error> {
@@ -70,15 +164,93 @@ impl Spool {
 
     /// Says that the server durably holds all of a final segment.
     pub fn mark_shipped(&self, name: &str) {
-        let line = format!("{} {name}\n", self.server);
+        let mut state = self.state();
+        state
+            .segments
+            .iter_mut()
+            .filter(|(known, _)| known.name == name)
+            .for_each(|(_, is_shipped)| *is_shipped = true);
         let noted = private_file().create(true).append(true).open(self.folder.join(SHIPPED_FILE));
-        if let Err(error) = noted.and_then(|mut list| list.write_all(line.as_bytes())) {
+        if let Err(error) = noted.and_then(|mut list| list.write_all(self.line(name).as_bytes())) {
             tracing::debug!("cannot note that {name} was shipped, so it will be offered again: {error}");
         }
-        self.forget(name);
+        state.listed += 1;
+        self.shipped.notify_one();
     }
 
-    pub fn forget(&self, name: &str) {
-        self.waiting.send_modify(|waiting| waiting.retain(|known| known.name != name));
+    /// Says that a segment's file is gone. Returns false if it is still being written.
+    pub fn forget(&self, name: &str) -> bool {
+        let mut state = self.state();
+        let position = state.segments.iter().position(|(known, _)| known.name == name && known.is_final);
+        let Some((gone, _)) = position.and_then(|position| state.segments.remove(position)) else {
+            return false;
+        };
+        self.bytes.fetch_sub(gone.len, Ordering::Relaxed);
+        self.shipped.notify_one();
+        true
+    }
+
+    pub fn request_rotation(&self) {
+        self.wants_rotation.store(true, Ordering::Relaxed);
+        self.nudged.notify_one();
+    }
+
+    pub fn take_rotation_request(&self) -> bool {
+        self.wants_rotation.load(Ordering::Relaxed) && self.wants_rotation.swap(false, Ordering::Relaxed)
+    }
+
+    /// Removes segments that may go, only ever the oldest, until a quarter of the bound is free.
+    /// When the disk itself is full it removes at least one.
+    pub fn make_room(&self, mut disk_is_full: bool) -> Result<(), Error> {
+        while std::mem::take(&mut disk_is_full)
+            || self.bound.max_bytes.is_some_and(|most| self.bytes() > most - most / 4)
+        {
+            let Some(name) = self.removable() else {
+                break;
+            };
+            let path = self.folder.join(&name);
+            let header = match read_header(&path) {
+                Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => None,
+                header => header?.ok(),
+            };
+            let keep = || header.iter().try_for_each(|header| keep_opening(&self.folder, header));
+            // On a full disk, the opening can only be kept in the room that its segment leaves.
+            let kept = keep();
+            if kept.as_ref().is_err_and(|error| !error.is_disk_full()) {
+                return kept;
+            }
+            remove_file(&path)?;
+            self.forget(&name);
+            keep()?;
+        }
+        self.shorten_list()
+    }
+
+    fn removable(&self) -> Option<String> {
+        let state = self.state();
+        let (oldest, is_shipped) = state.segments.front()?;
+        (oldest.is_final && (*is_shipped || self.bound.may_expire)).then(|| oldest.name.clone())
+    }
+
+    /// Drops the lines of segments that are gone, once they are most of the list.
+    fn shorten_list(&self) -> Result<(), Error> {
+        let mut state = self.state();
+        if state.listed <= 2 * state.segments.len() + 100 || !self.has_server() {
+            return Ok(());
+        }
+        let shipped = state.segments.iter().filter(|(_, is_shipped)| *is_shipped);
+        let lines: Vec<String> = shipped.map(|(segment, _)| self.line(&segment.name)).collect();
+        state.listed = lines.len();
+        // Should this be cut short, some segments are offered again.
+        let path = self.folder.join(SHIPPED_FILE);
+        std::fs::write(&path, lines.concat()).doing("write", &path)
+    }
+
+    fn line(&self, name: &str) -> String {
+        format!("{} {name}\n", self.server.as_deref().unwrap_or_default())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
     }
 }

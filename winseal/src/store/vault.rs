@@ -1,190 +1,191 @@
-//! The server's store. All that it lets an agent do is append to files in the agent's own folder.
+//! The server's store: a folder for each node, and a manifest that lists those folders.
 
-use std::collections::BTreeSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use crate::proto::segment::MAX_SEGMENT_BYTES;
-use crate::proto::text::is_host_name;
-use crate::proto::wire::{NodeKey, is_segment_name};
-use crate::proto::{Digest, sha256};
-use crate::store::{Doing, Error, create_folder, create_private, private_file, sync_parent};
+use crate::proto::manifest::{Entry, STORE_SUBJECT, Signer};
+use crate::proto::sha256;
+use crate::proto::text::{human_size, is_host_name};
+use crate::proto::wire::NodeKey;
+use crate::store::manifest::{ManifestWriter, parts_in};
+use crate::store::node::Node;
+use crate::store::{Doing, Error, create_folder, create_whole, private_file};
 
 /// Holds the node's public key, and marks a folder as a server's.
 pub const NODE_FILE: &str = "node.pub";
+/// Signs the manifests of a server that was given no key.
+pub const DEFAULT_KEY_FILE: &str = "server.key";
+const RETENTION_LOCK_FILE: &str = "retention.lock";
+/// Agents leave this much of a large file system free, so that `prune` can still write down what it does.
+const RESERVE_BYTES: u64 = 64 << 20;
 
-/// Files whose fsync failed. The kernel may have dropped their data and yet report a later fsync as
-/// good, so they are never vouched for again, and the agent sends another copy.
-static UNSOUND: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-
-#[derive(Clone)]
-pub struct Vault(PathBuf);
-
-/// The folder of one host name and node key.
-pub struct NodeFolder(PathBuf);
-
-/// A segment on the server.
-pub struct Stored {
-    path: PathBuf,
-    /// Created with the first bytes, so that a question leaves nothing behind.
-    file: OnceLock<File>,
-    name_is_durable: AtomicBool,
+#[derive(Clone, Copy, Debug)]
+pub struct Quotas {
+    pub bytes_a_host: Option<u64>,
+    pub hosts_a_key: usize,
 }
 
+pub struct Vault {
+    pub path: PathBuf,
+    pub(super) signer: Arc<Signer>,
+    pub(super) quotas: Quotas,
+    /// Read when the first new node comes.
+    roll: Mutex<Option<Roll>>,
+}
+
+struct Roll {
+    manifest: ManifestWriter,
+    folders_by_login: HashMap<String, HashSet<String>>,
+}
+
+/// Why the store does not take something from an agent.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("that is not a valid name")]
     BadName,
-    #[error("the bytes would leave a gap after the {0} that the server holds")]
-    Gap(u64),
-    #[error("the bytes differ from those that the server holds, which it never changes")]
-    Conflict,
-    #[error("a segment is at most {} MiB", MAX_SEGMENT_BYTES >> 20)]
-    TooLong,
+    #[error("another connection has changed that segment")]
+    OutOfStep,
+    #[error("a newer connection of this node has taken over")]
+    TakenOver,
+    #[error("this host has used its quota of {}; prune its log on the server, or raise --quota", human_size(*.0))]
+    OverQuota(u64),
+    #[error("this SSH key has made the {0} hosts that it may; raise --max-hosts on the server")]
+    TooManyHosts(usize),
+    #[error("the server's disk is full")]
+    DiskFull,
     #[error(transparent)]
-    Store(#[from] Error),
+    Store(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        if error.is_disk_full() { Self::DiskFull } else { Self::Store(error) }
+    }
+}
+
+impl Default for Quotas {
+    fn default() -> Self {
+        Self { bytes_a_host: None, hosts_a_key: usize::MAX }
+    }
+}
+
+/// The host's name in the name of a node's folder.
+pub fn host_of(folder: &str) -> Option<&str> {
+    let (host, node) = folder.rsplit_once('-')?;
+    (is_host_name(host) && node.len() == 32 && node.bytes().all(|digit| digit.is_ascii_hexdigit())).then_some(host)
+}
+
+/// The names of the nodes' folders in a store, in order.
+pub fn node_folders(store: &Path) -> Result<Vec<String>, Error> {
+    let mut folders = Vec::new();
+    for entry in store.read_dir().doing("list", store)? {
+        let entry = entry.doing("list", store)?;
+        let name = entry.file_name().into_string().ok().filter(|name| host_of(name).is_some());
+        folders.extend(name.filter(|_| entry.file_type().is_ok_and(|kind| kind.is_dir())));
+    }
+    folders.sort();
+    Ok(folders)
+}
+
+/// What agents may still fill.
+pub fn free_bytes(store: &Path) -> Result<u64, Error> {
+    let space = rustix::fs::statvfs(store).doing("examine", store)?;
+    let [free, total] = [space.f_bavail, space.f_blocks].map(|blocks| blocks.saturating_mul(space.f_frsize));
+    // Some file systems give no size.
+    Ok(if total == 0 { u64::MAX } else { free.saturating_sub(RESERVE_BYTES.min(total / 8)) })
+}
+
+/// Fails unless a server keeps its logs here.
+pub fn require_store(path: &Path) -> Result<(), Error> {
+    if path.join(NODE_FILE).exists() {
+        return Err(Error::invalid(path, "this is one host's folder; name the server's --dir, which holds it"));
+    }
+    match parts_in(path)?.is_empty() {
+        true => Err(Error::invalid(path, "it has no manifest; name the --dir of `winseal serve` or `winseal receive`")),
+        false => Ok(()),
+    }
 }
 
 impl Vault {
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    pub fn open(path: &Path, signer: Signer, quotas: Quotas) -> Result<Arc<Self>, Error> {
         create_folder(path)?;
         rustix::fs::access(path, rustix::fs::Access::WRITE_OK).doing("write to", path)?;
-        Ok(Self(path.to_owned()))
+        Ok(Arc::new(Self { path: path.to_owned(), signer: Arc::new(signer), quotas, roll: Mutex::new(None) }))
     }
 
-    /// The caller has checked that the agent holds the node key.
-    pub fn node(&self, host: &str, key: &NodeKey) -> Result<NodeFolder, Refusal> {
+    /// Records that this key signs for the store from now on, if that is news.
+    pub fn introduce_signer(&self) -> Result<(), Error> {
+        let mut manifest = self.manifest(None)?;
+        let locked = manifest.lock(|_| {})?;
+        if locked.is_signed_by_us() { Ok(()) } else { locked.append(&[])?.sync() }
+    }
+
+    /// The manifest of a node's folder, or of the store.
+    pub fn manifest(&self, folder: Option<&str>) -> Result<ManifestWriter, Error> {
+        let path = folder.map_or(self.path.clone(), |folder| self.path.join(folder));
+        ManifestWriter::open(&path, folder.unwrap_or(STORE_SUBJECT), self.signer.clone(), false)
+    }
+
+    pub fn signing_key(&self) -> [u8; 32] {
+        self.signer.key()
+    }
+
+    /// Keeps prunes and changes of holds apart, for as long as the file is open.
+    pub fn lock_retention(&self) -> Result<File, Error> {
+        let path = self.path.join(RETENTION_LOCK_FILE);
+        let file = private_file().create(true).truncate(false).open(&path).doing("open", &path)?;
+        file.lock().doing("lock", &path).map(|()| file)
+    }
+
+    /// The caller has checked that the agent holds the node key. `login` names its SSH key.
+    pub fn admit(self: &Arc<Self>, host: &str, key: &NodeKey, login: &str, peer: &str) -> Result<Node, Refusal> {
         if !is_host_name(host) {
             return Err(Refusal::BadName);
         }
-        let path = self.0.join(format!("{host}-{}", hex::encode(&sha256(key)[..16])));
-        create_folder(&path)?;
-        match create_private(&path.join(NODE_FILE), format!("{}\n", hex::encode(key)).as_bytes()) {
-            Err(error) if error.io_kind() != Some(ErrorKind::AlreadyExists) => Err(error.into()),
-            _ => Ok(NodeFolder(path)),
+        self.check_space()?;
+        let folder = format!("{host}-{}", hex::encode(&sha256(key)[..16]));
+        if !self.path.join(&folder).join(NODE_FILE).exists() {
+            self.enrol(&folder, key, login)?;
         }
+        Node::connect(self.clone(), folder, peer)
     }
-}
 
-impl NodeFolder {
-    pub fn segment(&self, name: &str) -> Result<Stored, Refusal> {
-        if !is_segment_name(name) {
-            return Err(Refusal::BadName);
-        }
-        Ok(Stored { path: self.0.join(name), file: OnceLock::new(), name_is_durable: AtomicBool::new(false) })
+    pub(super) fn check_space(&self) -> Result<(), Refusal> {
+        if free_bytes(&self.path)? == 0 { Err(Refusal::DiskFull) } else { Ok(()) }
     }
-}
 
-impl Stored {
-    /// The length and digest of what is there.
-    pub fn fingerprint(&self) -> Result<(u64, Digest), Error> {
-        let file = match self.file(false) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok((0, sha256(&[]))),
-            file => file.doing("open", &self.path)?,
+    /// The key's file comes last, so that after a crash the node is enrolled again.
+    fn enrol(&self, folder: &str, key: &NodeKey, login: &str) -> Result<(), Refusal> {
+        let path = self.path.join(folder);
+        let unsynced = {
+            let mut roll = self.roll.lock().expect("no holder panics");
+            let Roll { manifest, folders_by_login } = match &mut *roll {
+                Some(roll) => roll,
+                empty => empty.insert(Roll {
+                    manifest: ManifestWriter::open(&self.path, STORE_SUBJECT, self.signer.clone(), true)?,
+                    folders_by_login: HashMap::new(),
+                }),
+            };
+            let locked = manifest.lock(|entry| {
+                if let Entry::Node { folder, login } = entry {
+                    folders_by_login.entry(login.to_owned()).or_default().insert(folder.to_owned());
+                }
+            })?;
+            let made = folders_by_login.entry(login.to_owned()).or_default();
+            if made.len() >= self.quotas.hosts_a_key && !made.contains(folder) {
+                return Err(Refusal::TooManyHosts(self.quotas.hosts_a_key));
+            }
+            create_folder(&path)?;
+            let unsynced = locked.append(&[Entry::Node { folder, login }])?;
+            made.insert(folder.to_owned());
+            unsynced
         };
-        let len = file.metadata().doing("examine", &self.path)?.len();
-        if UNSOUND.lock().expect("no holder panics").contains(&self.path) {
-            return Ok((len, Digest::default()));
-        }
-        Ok((len, digest_of_start(file, len).doing("read", &self.path)?))
-    }
-
-    /// Appends the part of `bytes` that is new. Bytes that arrive twice, as when a dying connection
-    /// overlaps its successor, must be the same and are stored once.
-    pub fn append(&self, offset: u64, bytes: &[u8]) -> Result<(), Refusal> {
-        if offset.saturating_add(bytes.len() as u64) > MAX_SEGMENT_BYTES as u64 {
-            return Err(Refusal::TooLong);
-        }
-        let file = match self.file(offset == 0 && !bytes.is_empty()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Err(Refusal::Gap(0)),
-            file => file.doing("open", &self.path)?,
-        };
-        // Other connections, in this process or another, have the file open too.
-        file.lock().doing("lock", &self.path)?;
-        let appended = self.append_locked(file, offset, bytes);
-        file.unlock().doing("unlock", &self.path)?;
-        appended
-    }
-
-    /// Returns the length that is now durable.
-    pub fn sync(&self) -> Result<u64, Error> {
-        let Some(file) = self.file.get() else {
-            return Ok(0);
-        };
-        let len = file.metadata().doing("examine", &self.path)?.len();
-        let give_up = |_: &io::Error| UNSOUND.lock().expect("no holder panics").extend([self.path.clone()]);
-        file.sync_data().inspect_err(give_up).doing("sync", &self.path)?;
-        if !self.name_is_durable.load(Ordering::Acquire) {
-            sync_parent(&self.path)?;
-            self.name_is_durable.store(true, Ordering::Release);
-        }
-        Ok(len)
-    }
-
-    fn append_locked(&self, mut file: &File, offset: u64, bytes: &[u8]) -> Result<(), Refusal> {
-        let len = file.metadata().doing("examine", &self.path)?.len();
-        let overlap = len.checked_sub(offset).ok_or(Refusal::Gap(len))?;
-        let (repeated, new) = bytes.split_at(bytes.len().min(overlap as usize));
-        let mut held = vec![0; repeated.len()];
-        file.read_exact_at(&mut held, offset).doing("read", &self.path)?;
-        if held != repeated {
-            return Err(Refusal::Conflict);
-        }
-        Ok(io::Write::write_all(&mut file, new).doing("write", &self.path)?)
-    }
-
-    fn file(&self, create: bool) -> io::Result<&File> {
-        if let Some(file) = self.file.get() {
-            return Ok(file);
-        }
-        let file = private_file().append(true).create(create).custom_flags(libc::O_NOFOLLOW).open(&self.path)?;
-        Ok(self.file.get_or_init(|| file))
-    }
-}
-
-/// The SHA-256 of a file's first `len` bytes, which is how agent and server compare their copies.
-pub fn digest_of_start(file: &File, len: u64) -> io::Result<Digest> {
-    let mut context = ring::digest::Context::new(&ring::digest::SHA256);
-    let mut buffer = vec![0; 64 << 10];
-    for offset in (0..len).step_by(buffer.len()) {
-        let chunk = &mut buffer[..(len - offset).min(64 << 10) as usize];
-        file.read_exact_at(chunk, offset)?;
-        context.update(chunk);
-    }
-    Ok(context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn stored_bytes_can_only_be_extended() {
-        let temporary = tempfile::tempdir().unwrap();
-        let node = Vault::open(temporary.path()).unwrap().node("web", &[1; 32]).unwrap();
-        let (old, new) = (node.segment("a.wseg").unwrap(), node.segment("a.wseg").unwrap());
-        old.append(0, b"abc").unwrap();
-        new.append(1, b"bcde").unwrap();
-        old.append(3, b"d").unwrap();
-        assert!(matches!(new.append(4, b"Xf"), Err(Refusal::Conflict)));
-        assert!(matches!(new.append(6, b"g"), Err(Refusal::Gap(5))));
-        assert!(matches!(new.append(u64::MAX, b"g"), Err(Refusal::TooLong)));
-        assert_eq!(old.fingerprint().unwrap(), (5, sha256(b"abcde")));
-    }
-
-    #[test]
-    fn no_name_reaches_another_folder_or_file() {
-        let temporary = tempfile::tempdir().unwrap();
-        let vault = Vault::open(temporary.path()).unwrap();
-        assert!(matches!(vault.node("../web", &[1; 32]), Err(Refusal::BadName)));
-        let node = vault.node("web", &[1; 32]).unwrap();
-        assert_ne!(node.0, vault.node("web", &[2; 32]).unwrap().0);
-        for name in ["../a.wseg", "/a.wseg", "b/a.wseg", NODE_FILE, ".wseg", "", "a.wseg\0"] {
-            assert!(matches!(node.segment(name), Err(Refusal::BadName)), "{name:?}");
+        unsynced.sync()?;
+        match create_whole(&path.join(NODE_FILE), format!("{}\n", hex::encode(key)).as_bytes(), true) {
+            Err(error) if !path.join(NODE_FILE).exists() => Err(error.into()),
+            _ => Ok(()),
         }
     }
 }

@@ -1,13 +1,18 @@
 //! Writes one segment of the agent's log.
 
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::proto::ratchet::Secret;
-use crate::proto::segment::{BlockCipher, SegmentHeader, end_mark};
-use crate::store::{Doing, Error, private_file, sync_parent};
+use crate::proto::segment::{
+    BlockCipher, MAX_SEGMENT_BYTES, SegmentHeader, end_mark, ends_with_end_mark, scan_frames, split_segment_name,
+};
+use crate::proto::wire::is_segment_name;
+use crate::store::folders::read_start;
+use crate::store::{Doing, Error, create_whole, files_in, private_file, remove_file, sync_parent};
 
 pub struct SegmentWriter {
     file: Arc<SegmentFile>,
@@ -36,11 +41,7 @@ impl SegmentWriter {
     pub fn create(folder: &Path, header: &SegmentHeader, key: &Secret) -> Result<Self, Error> {
         let (name, bytes) = (header.file_name(), header.encode());
         let path = folder.join(&name);
-        let file = private_file().create_new(true).open(&path).doing("create", &path)?;
-        if let Err(error) = file.write_all_at(&bytes, 0).doing("write", &path) {
-            std::fs::remove_file(&path).ok();
-            return Err(error);
-        }
+        let file = create_whole(&path, &bytes, false)?;
         Ok(Self {
             file: Arc::new(SegmentFile { name, path, file }),
             cipher: BlockCipher::new(key, header),
@@ -100,4 +101,38 @@ impl RetiredSegment {
         self.file.file.write_all_at(&mark, self.len).doing("write", &self.file.path)?;
         Ok(self.len + mark.len() as u64)
     }
+}
+
+/// Ends the segments of a run whose agent is gone, at the last write that it committed. What it wrote
+/// after that was never shipped, and is still in the kernel.
+pub fn end_abandoned_run(folder: &Path, run_name: &str, last_index: u64, last_len: u64) -> Result<(), Error> {
+    for name in files_in(folder)?.into_keys().filter(|name| is_segment_name(name)) {
+        let Some((_, index)) = split_segment_name(&name).filter(|(run, _)| *run == run_name) else {
+            continue;
+        };
+        let path = folder.join(&name);
+        if index > last_index {
+            remove_file(&path)?;
+            continue;
+        }
+        let mut file = private_file().open(&path).doing("open", &path)?;
+        let mut ending = vec![0; end_mark(0).len()];
+        let at = file.seek(SeekFrom::End(-(ending.len() as i64)));
+        if at.and_then(|at| file.read_exact_at(&mut ending, at)).is_ok() && ends_with_end_mark(&ending) {
+            continue;
+        }
+        let bytes = read_start(&path, if index == last_index { last_len as usize } else { MAX_SEGMENT_BYTES })?;
+        let Ok((_, start)) = SegmentHeader::parse(&bytes) else {
+            continue;
+        };
+        let (frames, len) =
+            scan_frames(&bytes, start).last().map_or((0, start), |last| (last.index + 1, last.range.end));
+        // An end mark that was cut short is all that may follow. Anything else is for a verifier to see.
+        if end_mark(frames).starts_with(&bytes[len..]) {
+            file.set_len(len as u64).doing("shorten", &path)?;
+            let segment = RetiredSegment { file: Arc::new(SegmentFile { name, path, file }), frames, len: len as u64 };
+            segment.file.sync().and_then(|()| segment.mark_end()).and_then(|_| segment.file.sync())?;
+        }
+    }
+    Ok(())
 }

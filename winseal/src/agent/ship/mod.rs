@@ -9,9 +9,10 @@ use anyhow::{Context, Result, anyhow};
 use ring::signature::Ed25519KeyPair;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use crate::agent::Options;
+use crate::agent::journal::Destination;
 use crate::agent::ship::session::Session;
 use crate::kernel::secret::random;
 use crate::proto::text::printable;
@@ -40,7 +41,12 @@ struct Dialer {
 impl Shipper {
     /// A service starts recording whatever the server says. A command is short and has a person
     /// waiting, so it connects first, and a wrong key stops it.
-    pub async fn start(client: Client, spool: Arc<Spool>, folder: &AgentFolder, options: &Options) -> Result<Self> {
+    pub async fn start(
+        client: Client,
+        destination: &Destination,
+        folder: &AgentFolder,
+        options: &Options,
+    ) -> Result<Self> {
         let node_key =
             Ed25519KeyPair::from_seed_unchecked(&folder.node_key(random())?).expect("any 32 bytes are a seed");
         let remote = client.remote.clone();
@@ -54,13 +60,21 @@ impl Shipper {
                 attempt => Some(attempt),
             },
         };
-        Ok(Self { remote, spool: spool.clone(), task: tokio::spawn(ship(dialer, spool, first)) })
+        Ok(Self {
+            remote,
+            spool: destination.spool.clone(),
+            task: tokio::spawn(ship(dialer, destination.clone(), first)),
+        })
     }
 
     /// Waits until the server durably holds everything, or the time is up.
     pub async fn finish(self, patience: Duration) {
-        let mut waiting = self.spool.watch();
-        if timeout(patience, waiting.wait_for(Vec::is_empty)).await.is_err() {
+        let all_shipped = async {
+            while self.spool.backlog_bytes() > 0 {
+                self.spool.shipped.notified().await;
+            }
+        };
+        if timeout(patience, all_shipped).await.is_err() {
             warn!("{} does not hold the whole log yet; the next run in this folder will send the rest", self.remote);
         }
         self.task.abort();
@@ -75,14 +89,14 @@ impl Dialer {
 
 /// Connects as far as the receiver's greeting, which leaves nothing on the server.
 pub async fn greet(client: &Client) -> Result<()> {
-    in_time(async { session::hello(&mut client.connect().await?, &mut Default::default()).await.map(drop) }).await
+    in_time(async { session::hello(&mut client.connect().await?).await.map(drop) }).await
 }
 
 async fn in_time<T>(connecting: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(CONNECT_TIME, connecting).await.map_err(|_| anyhow!("no answer within {CONNECT_TIME:?}"))?
 }
 
-async fn ship(dialer: Dialer, spool: Arc<Spool>, mut first: Option<Result<Session>>) {
+async fn ship(dialer: Dialer, Destination { spool, vitals, .. }: Destination, mut first: Option<Result<Session>>) {
     let remote = &dialer.client.remote;
     let mut retry = FIRST_RETRY;
     let mut last_warning: Option<(String, Instant)> = None;
@@ -92,18 +106,21 @@ async fn ship(dialer: Dialer, spool: Arc<Spool>, mut first: Option<Result<Sessio
             None => dialer.dial().await.inspect(|_| info!("shipping to {remote}")),
         };
         let began = Instant::now();
-        let Err(error) = async { attempt?.replicate(&spool).await }.await;
+        let Err(error) = async { attempt?.replicate(&spool, &vitals).await }.await;
         if began.elapsed() > LONGEST_RETRY {
             (retry, last_warning) = (FIRST_RETRY, None);
         }
 
         let reason = printable(&format!("{error:#}"));
+        vitals.set_link_error(Some(reason.clone()));
         if last_warning.as_ref().is_none_or(|(last, at)| *last != reason || at.elapsed() > REMINDER_INTERVAL) {
             warn!("cannot ship to {remote}: {reason}. Records stay sealed on this host until it works");
             last_warning = Some((reason, Instant::now()));
         }
         // Jitter keeps a fleet from coming back all at once.
-        sleep(retry.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        let pause = retry.mul_f64(0.5 + fastrand::f64() / 2.0);
+        debug!("trying again in {} us", pause.as_micros());
+        sleep(pause).await;
         retry = (retry * 2).min(LONGEST_RETRY);
     }
 }

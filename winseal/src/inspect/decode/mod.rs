@@ -35,6 +35,8 @@ pub struct Event {
     pub header: Header,
     /// Nanoseconds since 1970.
     pub time: i64,
+    /// By when a server had it, on that server's clock.
+    pub received: Option<i64>,
     pub name: &'static str,
     /// Bookkeeping that gives other events their meaning, rather than something that happened.
     pub is_internal: bool,
@@ -68,6 +70,7 @@ impl Decoder {
         let mut event = Event {
             header: *header,
             time: 0,
+            received: None,
             name: "unknown",
             is_internal: false,
             has_actor: false,

@@ -49,8 +49,12 @@ impl<F: FnMut(&RunIdentity, &Event) -> io::Result<()>> Sink for EventStream<F> {
         self.decoder = Decoder::new(run);
     }
 
-    fn event(&mut self, header: &Header, body: &[u8]) -> io::Result<()> {
-        self.held.push_back(self.decoder.decode(header, body));
+    fn begin_clock(&mut self, clock_offset: i64) {
+        self.decoder.clock_offset = clock_offset;
+    }
+
+    fn event(&mut self, header: &Header, body: &[u8], received: Option<i64>) -> io::Result<()> {
+        self.held.push_back(Event { received, ..self.decoder.decode(header, body) });
         self.release(header.time, MAX_HELD_EVENTS)
     }
 

@@ -19,6 +19,9 @@ pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result
         run.host, run.run
     )?;
     write!(line, r#","time":"{}","event":"{}""#, rfc3339(event.time), event.name)?;
+    if let Some(received) = event.received {
+        write!(line, r#","received":"{}""#, rfc3339(received))?;
+    }
     if !run.is_verified {
         line.extend(br#","verified":false"#);
     }
@@ -35,6 +38,12 @@ pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result
     }
     line.push(b'}');
     Ok(())
+}
+
+pub fn to_safe_json(value: &impl Serialize) -> String {
+    let mut bytes = Vec::new();
+    value.serialize(&mut Serializer::with_formatter(&mut bytes, TerminalSafe)).expect("it has only string keys");
+    String::from_utf8(bytes).expect("JSON is UTF-8")
 }
 
 fn write_members(line: &mut Vec<u8>, details: &Details) -> io::Result<()> {

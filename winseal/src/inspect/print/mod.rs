@@ -5,6 +5,8 @@ mod text;
 
 use std::io::{self, Write};
 
+pub use json::to_safe_json;
+
 use crate::inspect::RunIdentity;
 use crate::inspect::decode::Event;
 

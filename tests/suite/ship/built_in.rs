@@ -1,19 +1,18 @@
 //! From the agent to the built-in server.
 
 use std::fs::File;
-use std::io::Read;
-use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
 use serde_json::json;
 use winseal_tests::workload::write_bytes;
-use winseal_tests::{Agent, Scratch, Server, wait_until};
+use winseal_tests::{Agent, Scratch, Server, wait_until, words};
 
 #[test]
 fn the_server_holds_the_same_bytes_and_they_verify() {
     let scratch = Scratch::default();
     let server = Server::start(&scratch);
-    let options = [&server.agent_options()[..], &["--segment-size", "256KiB", "--drain-timeout", "3m"]].concat();
+    let remote = server.agent_options();
+    let options = words(&remote, &["--segment-size", "256KiB"]);
     scratch.record(&options, "echo secret-word > file; dd if=/dev/zero of=/dev/null bs=1 count=50000").success();
     scratch.record(&options, "cat file").success();
 
@@ -29,7 +28,7 @@ fn the_server_holds_the_same_bytes_and_they_verify() {
 fn a_record_is_on_the_server_while_the_agent_runs_and_stays_when_it_is_killed() {
     let scratch = Scratch::default();
     let server = Server::start(&scratch);
-    let agent = Agent::start(&scratch, &server.agent_options());
+    let agent = Agent::start(&scratch, &words(&server.agent_options(), &[]));
     agent.run(|| drop(File::create("evidence")));
     let (store, evidence) = (scratch.log("store"), json!({"event": "openat", "path": scratch.text("evidence")}));
     wait_until("the server has the record", || !store.surviving_events().like(&evidence).is_empty());
@@ -45,13 +44,12 @@ fn a_record_is_on_the_server_while_the_agent_runs_and_stays_when_it_is_killed() 
 fn shipping_resumes_after_outages_and_across_runs() {
     let scratch = Scratch::default();
     let mut server = Server::start(&scratch);
-    let options = server.agent_options().map(str::to_owned);
-    let options = options.each_ref().map(String::as_str);
+    let options = server.agent_options();
     server.kill();
-    let offline = scratch.record(&[&options[..], &["--drain-timeout", "10ms"]].concat(), "true");
+    let offline = scratch.record(&words(&options, &["--drain-timeout", "10ms"]), "true");
     assert!(offline.status == Some(0) && offline.stderr.contains("does not hold the whole log yet"), "{offline:?}");
 
-    let agent = Agent::start(&scratch, &[&options[..], &["--drain-timeout", "3m"]].concat());
+    let agent = Agent::start(&scratch, &words(&options, &[]));
     for _ in 0..2 {
         agent.run(|| write_bytes(File::create("/dev/null").unwrap().as_fd(), 50_000));
         let written = scratch.log("log").bytes();
@@ -67,7 +65,8 @@ fn shipping_resumes_after_outages_and_across_runs() {
 fn a_rewritten_segment_never_replaces_the_servers() {
     let scratch = Scratch::default();
     let server = Server::start(&scratch);
-    let options = [&server.agent_options()[..], &["--drain-timeout", "3m"]].concat();
+    let remote = server.agent_options();
+    let options = words(&remote, &[]);
     scratch.record(&options, "true").success();
     let (name, original) = scratch.log("store").contents().pop_first().unwrap();
     let mut rewritten = original.clone();
@@ -84,47 +83,20 @@ fn a_rewritten_segment_never_replaces_the_servers() {
 #[test]
 fn a_segment_that_the_server_lost_in_a_power_cut_is_sent_again_and_is_not_tampering() {
     let scratch = Scratch::default();
-    let server = Server::start(&scratch);
-    let options = [&server.agent_options()[..], &["--drain-timeout", "3m"]].concat();
-    scratch.record(&options, "true").success();
+    let mut server = Server::start(&scratch);
+    let agent = Agent::start(&scratch, &words(&server.agent_options(), &[]));
+    agent.run(super::flood(1000));
+    wait_until("the server has the records", || scratch.log("store").bytes() > 12_000);
+    server.kill();
     let path = &scratch.log("store").segments()[0];
     let mut bytes = std::fs::read(path).unwrap();
-    bytes[4096..4608].fill(0);
+    bytes[9216..9728].fill(0);
     std::fs::write(path, bytes).unwrap();
-    std::fs::remove_file(scratch.path("log/shipped")).unwrap();
-    scratch.record(&options, "true").success();
-
-    let report = scratch.log("store").verify(&[]).is("incomplete", &["damaged"]);
-    assert_eq!(report["records"], scratch.log("log").verify(&[])["records"]);
-}
-
-#[test]
-fn a_link_that_stalls_during_a_backlog_is_given_up_and_dialled_again() {
-    let scratch = Scratch::default();
-    scratch.record(&[], "dd if=/dev/zero of=/dev/null bs=1 count=200000").success();
-    let server = Server::start(&scratch);
-    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (port, server_port) = (proxy.local_addr().unwrap().port(), server.port);
-    scratch
-        .write("known_hosts", scratch.read("known_hosts").replace(&format!(":{server_port} "), &format!(":{port} ")));
-    std::thread::spawn(move || {
-        let mut held = Vec::new();
-        for (agent, most) in proxy.incoming().zip([1 << 20, u64::MAX]) {
-            let ends = [agent.unwrap(), TcpStream::connect(("127.0.0.1", server_port)).unwrap()];
-            for (from, most) in [(0, most), (1, u64::MAX)] {
-                let (source, mut target) = (ends[from].try_clone().unwrap(), ends[1 - from].try_clone().unwrap());
-                std::thread::spawn(move || std::io::copy(&mut source.take(most), &mut target));
-            }
-            held.push(ends);
-        }
-    });
-
-    let remote = format!("ssh://logs@127.0.0.1:{port}");
-    let options = [&["--remote", &remote, "--drain-timeout", "3m"], &server.agent_options()[2..]].concat();
-    let mut agent = Agent::start(&scratch, &options);
-    agent.wait_for_message("has been silent");
+    server.restart();
     agent.stop();
-    assert!(scratch.log("log").contents() == scratch.log("store").contents());
+
+    let report = scratch.log("store").verify(&super::SIGNED).is("incomplete", &["damaged"]);
+    assert_eq!(report["records"], scratch.log("log").verify(&[])["records"]);
 }
 
 #[test]
@@ -133,7 +105,7 @@ fn a_command_does_not_start_with_the_wrong_host_key_or_a_refused_key() {
     let server = Server::start(&scratch);
     let (known, other) =
         (scratch.read("known_hosts"), scratch.run(&["keygen", "--ssh", "--out", "other.key"]).success());
-    let attempt = || scratch.record(&server.agent_options(), "touch ran");
+    let attempt = || scratch.record(&words(&server.agent_options(), &[]), "touch ran");
 
     scratch.write("known_hosts", format!("[127.0.0.1]:{} {other}\n", server.port));
     attempt().refusal(&["host key", "known_hosts"]);
@@ -156,7 +128,7 @@ fn a_service_keeps_sealing_but_ships_nothing_to_an_impostor() {
     let (known, other) =
         (scratch.read("known_hosts"), scratch.run(&["keygen", "--ssh", "--out", "other.key"]).success());
     scratch.write("known_hosts", format!("[127.0.0.1]:{} {other}\n", server.port));
-    let mut agent = Agent::start(&scratch, &server.agent_options());
+    let mut agent = Agent::start(&scratch, &words(&server.agent_options(), &[]));
     agent.wait_for_message("is not the one in known_hosts");
     agent.run(|| drop(File::create("meanwhile")));
     assert!(scratch.log("store").segments().is_empty());
@@ -188,4 +160,33 @@ fn openssh_gets_no_shell_command_file_or_forwarding() {
     let garbage =
         scratch.shell(&format!("echo 'GET / HTTP/1.0' | {ssh} 127.0.0.1 winseal receive | tr -cd '[:print:]'"));
     assert!(garbage.stdout.contains("not a message of the winseal protocol"), "{garbage:?}");
+}
+
+#[test]
+fn a_revoked_key_is_cut_off_and_a_new_one_let_in_with_no_restart() {
+    let scratch = Scratch::default();
+    let server = Server::start(&scratch);
+    let mut agent = Agent::start(&scratch, &words(&server.agent_options(), &[]));
+    agent.wait_for_message("shipping to");
+    let key = scratch.read("authorized_keys");
+    scratch.write("authorized_keys", "# nobody\n");
+    agent.wait_for_message("removed from authorized_keys");
+    agent.wait_for_message("does not accept this SSH key");
+    scratch.write("authorized_keys", key);
+    agent.stop();
+    super::assert_the_server_has_the_same_bytes(&scratch);
+}
+
+#[test]
+fn silent_connections_are_limited_by_address_and_in_time() {
+    use std::io::Read;
+    let scratch = Scratch::default();
+    let mut server = Server::start(&scratch);
+    let silent: Vec<_> = (0..70).map(|_| std::net::TcpStream::connect(("127.0.0.1", server.port)).unwrap()).collect();
+    server.service.wait_for_message("64 others from its address are logging in");
+    silent.into_iter().for_each(|mut socket| drop(socket.read_to_end(&mut Vec::new())));
+    server.service.wait_for_message("did not log in within 10s");
+    scratch.fake_segment(0, 100);
+    scratch.ship(&words(&server.agent_options(), &[]));
+    super::assert_the_server_has_the_same_bytes(&scratch);
 }

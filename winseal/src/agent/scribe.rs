@@ -1,0 +1,246 @@
+//! Moves one run's records from the kernel to the disk, seals its notes, and closes it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tokio::task::{JoinSet, spawn_blocking, yield_now};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::agent::containers::Containers;
+use crate::agent::journal::{Journal, Synced};
+use crate::agent::loss::LossWatch;
+use crate::kernel::Sealer;
+use crate::kernel::frame::first_header;
+use crate::proto::note::{Close, Note, RunInfo};
+use crate::store;
+
+const LAST_LOOKUP_TIME: Duration = Duration::from_secs(1);
+/// How long closing waits for any one thing.
+const PATIENCE: Duration = Duration::from_secs(5);
+const NO_ROOM: &str = "cannot write the last records, so the run stays unclosed; check that the disk has room";
+
+pub struct Scribe {
+    pub sealer: Sealer,
+    pub journal: Journal,
+    pub loss: LossWatch,
+    pub containers: Containers,
+    /// Notes that wait for a key.
+    pub unsealed: VecDeque<Note>,
+    /// A heartbeat's number, until every lower number is written.
+    held_heartbeat: Option<u64>,
+    pub sync: JoinSet<Result<Synced, store::Error>>,
+}
+
+impl Scribe {
+    pub fn new(sealer: Sealer, journal: Journal, loss: LossWatch, containers: Containers) -> Self {
+        Self {
+            sealer,
+            journal,
+            loss,
+            containers,
+            unsealed: VecDeque::new(),
+            held_heartbeat: None,
+            sync: JoinSet::new(),
+        }
+    }
+
+    /// Returns false, and keeps what it has, if the disk is full.
+    pub fn write(&mut self) -> Result<bool> {
+        self.journal.write(&self.sealer)
+    }
+
+    /// Takes up to a block from the ring. Returns whether it held anything.
+    pub fn drain(&mut self) -> Result<bool> {
+        let mut took_events = false;
+        while !self.journal.block_is_full()
+            && let Some(frames) = self.sealer.next_flush()
+        {
+            self.journal.add_events(frames)?;
+            took_events = true;
+        }
+        Ok(took_events)
+    }
+
+    /// Repeats what a reader needs, so that the segment can be read after older ones have expired.
+    pub fn begin_segment(&mut self, info: &RunInfo) -> Result<()> {
+        self.journal.announce(self.sealer.handover.announcements());
+        self.containers.begin_segment();
+        self.unsealed.push_front(Note::Run(Box::new(info.clone())));
+        self.seal_notes()?;
+        self.sealer.shared.next_generation();
+        Ok(())
+    }
+
+    pub fn seal_notes(&mut self) -> Result<()> {
+        let seen = self.journal.containers_seen.drain(..);
+        self.unsealed.extend(seen.filter_map(|container| self.containers.notice(container)));
+        while let Some(note) = self.unsealed.front()
+            && let Some(frame) = self.sealer.seal_note(&note.encode())?
+        {
+            self.journal.add_notes(&frame)?;
+            self.unsealed.pop_front();
+            if self.journal.block_is_full() || !self.sealer.handover.has_room_aside() {
+                self.write()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn collect_loss_marker(&mut self, now: Instant) -> Result<()> {
+        self.loss.collect_marker(&self.sealer, now).map_or(Ok(()), |frame| self.journal.add_notes(&frame))
+    }
+
+    pub fn count_loss(&mut self) -> Result<()> {
+        if let Some(loss) = self.loss.take_count(&self.sealer)? {
+            match loss.total() {
+                0 => warn!(
+                    "the kernel skipped a probe {} times, so events may be unrecorded; the log says so",
+                    loss.skipped
+                ),
+                total => warn!("{total} events went unrecorded ({:?}); the log says so", loss.lost),
+            }
+            self.unsealed.push_back(Note::Loss(loss));
+        }
+        Ok(())
+    }
+
+    /// A heartbeat is written only after every lower number, so a hole below one is never innocent.
+    pub fn heartbeat(&mut self, durable: u64, clock_offset: i64) -> Result<()> {
+        if !self.loss.is_open() {
+            self.count_loss()?;
+        }
+        if self.held_heartbeat.is_none() {
+            let frame = self.sealer.seal_heartbeat(&Note::Heartbeat { durable, clock_offset }.encode())?;
+            self.held_heartbeat = frame.and_then(|frame| first_header(&frame)).map(|header| header.seq);
+        }
+        Ok(())
+    }
+
+    pub fn holds_heartbeat(&self) -> bool {
+        self.held_heartbeat.is_some()
+    }
+
+    /// Call it after a write.
+    pub fn release_heartbeat_if_due(&mut self) -> Result<()> {
+        match self.held_heartbeat.take_if(|seq| *seq <= self.journal.written_below()) {
+            Some(_) => self.journal.add_notes(&self.sealer.release_heartbeat()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn start_sync(&mut self) {
+        if self.sync.is_empty() {
+            let job = self.journal.sync_job();
+            self.sync.spawn_blocking(|| job.run());
+        }
+    }
+
+    /// Writes every record that was sealed, then the close, and ends the run in the kernel. If the
+    /// disk has no room for that, a pinned run is left for the next agent.
+    pub async fn close(mut self, close: Close) -> Result<()> {
+        self.sealer.shared.set_recording(false);
+        if self.journal.added().end == 0 && self.write_all_records().await? {
+            // On disk first: the close says that no crash can explain a hole.
+            self.finish_syncs().await?;
+            self.start_sync();
+            self.finish_syncs().await?;
+            self.unsealed.push_back(Note::Close(close));
+            self.seal_notes()?;
+        }
+        // A probe that was stalled all this time may have taken a number for the loss marker.
+        let deadline = Instant::now() + PATIENCE;
+        while self.journal.added().records < self.journal.added().end && pause_until(deadline).await {
+            self.collect_loss_marker(deadline)?;
+        }
+        self.write_patiently().await?;
+        self.finish_syncs().await?;
+        let job = self.journal.last_sync_job();
+        spawn_blocking(|| job.run()).await??;
+
+        let is_closed = self.journal.added().end != 0;
+        self.sealer.unpin()?;
+        ensure!(is_closed, "somebody else has taken records or keys out of the kernel, so the run stays unclosed");
+        Ok(())
+    }
+
+    /// Returns whether every number that was taken is written.
+    async fn write_all_records(&mut self) -> Result<bool> {
+        self.sealer.shared.publish_limit(self.sealer.handover.limit());
+        self.empty_ring().await?;
+        let (deadline, mut is_first) = (Instant::now() + PATIENCE, true);
+        while self.sealer.unfold(std::mem::take(&mut is_first))? && pause_until(deadline).await {
+            self.empty_ring().await?;
+        }
+        // A probe that is still running is past the end of the run.
+        self.sealer.shared.arm_loss_marker(false);
+        self.count_loss()?;
+        for index in self.sealer.shared.cpu_caches() {
+            let deadline = Instant::now() + PATIENCE;
+            let frames = loop {
+                match self.sealer.seize_cache(index) {
+                    None if pause_until(deadline).await => {}
+                    frames => break frames.unwrap_or_default(),
+                }
+            };
+            self.journal.add_notes(&frames)?;
+            self.write_patiently().await?;
+        }
+        self.settle().await?;
+        self.containers.hurry();
+        while let Ok(Some(note)) = timeout(LAST_LOOKUP_TIME, self.containers.next_learnt()).await {
+            self.unsealed.push_back(note);
+        }
+        self.settle().await
+    }
+
+    async fn settle(&mut self) -> Result<bool> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            self.empty_ring().await?;
+            self.collect_loss_marker(deadline)?;
+            self.release_heartbeat_if_due()?;
+            self.seal_notes()?;
+            self.write_patiently().await?;
+            let is_whole = self.journal.added().records == self.sealer.shared.counter() && self.unsealed.is_empty();
+            if is_whole || !pause_until(deadline).await {
+                return Ok(is_whole);
+            }
+        }
+    }
+
+    async fn empty_ring(&mut self) -> Result<()> {
+        loop {
+            self.write_patiently().await?;
+            if !self.drain()? {
+                return Ok(());
+            }
+            yield_now().await;
+        }
+    }
+
+    async fn write_patiently(&mut self) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while !self.write()? {
+            ensure!(pause_until(deadline).await, NO_ROOM);
+            // Which may remove a shipped segment.
+            self.start_sync();
+            self.finish_syncs().await?;
+        }
+        Ok(())
+    }
+
+    async fn finish_syncs(&mut self) -> Result<()> {
+        while let Some(synced) = self.sync.join_next().await {
+            self.journal.synced(synced.context("a sync failed")??);
+        }
+        Ok(())
+    }
+}
+
+/// Returns false once the time is up.
+async fn pause_until(deadline: Instant) -> bool {
+    sleep(Duration::from_millis(1)).await;
+    Instant::now() < deadline
+}

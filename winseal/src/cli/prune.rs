@@ -1,0 +1,94 @@
+//! `winseal prune`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+use tracing::error;
+
+use crate::cli::output::{print, print_json, table};
+use crate::cli::store::OperatorArgs;
+use crate::cli::units;
+use crate::proto::text::{counted, human_size};
+use crate::server::prune::{Plan, Policy};
+use crate::store::now;
+use crate::store::vault::require_store;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("rule").required(true).multiple(true))]
+#[command(after_help = "It is safe while the server runs. Exit status: 0 done, 1 a folder was left alone, 2 an error.")]
+pub struct Args {
+    #[command(flatten)]
+    store: OperatorArgs,
+    /// Remove segments whose last bytes arrived longer ago than this, as in 90d
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, group = "rule")]
+    older_than: Option<Duration>,
+    /// Remove the oldest segments until all hosts together take no more than this
+    #[arg(long, value_name = "SIZE", value_parser = units::size, group = "rule")]
+    max_size: Option<u64>,
+    /// The same for each host
+    #[arg(long, value_name = "SIZE", value_parser = units::size, group = "rule")]
+    max_host_size: Option<u64>,
+    /// Never remove for its size what is younger than this, so that a flood cannot push evidence out
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    keep: Option<Duration>,
+    /// Only these hosts; * and ? match anything. Repeat for several
+    #[arg(long, value_name = "PATTERN")]
+    host: Vec<String>,
+    /// Say what would go, and change nothing. It needs no key
+    #[arg(long, short = 'n')]
+    dry_run: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<u8> {
+    let (policy, dir) = (args.policy(), &args.store.dir);
+    require_store(dir)?;
+    let vault = (!args.dry_run).then(|| args.store.open()).transpose()?;
+    let _lock = vault.as_ref().map(|vault| vault.lock_retention()).transpose()?;
+    let plan = Plan::make(dir, &policy)?;
+    vault.iter().try_for_each(|vault| plan.carry_out(vault, &policy))?;
+
+    let hosts = plan.outcomes();
+    let (segments, bytes) =
+        hosts.iter().fold((0, 0), |(segments, bytes), host| (segments + host.segments.len(), bytes + host.bytes));
+    if args.json {
+        print_json(&json!({"dry_run": args.dry_run, "segments": segments, "bytes": bytes, "hosts": hosts}))?;
+    } else {
+        let affected = hosts.iter().filter(|host| !host.segments.is_empty() || !host.held_by.is_empty());
+        let rows: Vec<_> = affected
+            .map(|host| {
+                let [removed, left] = [host.bytes, host.bytes_left].map(human_size);
+                [host.host.clone(), host.segments.len().to_string(), removed, left, host.held_by.join(", ")]
+            })
+            .collect();
+        if !rows.is_empty() {
+            print(&table(["HOST", "SEGMENTS", "SIZE", "LEFT", "HELD BY"], rows))?;
+        }
+        let verb = if args.dry_run { "would remove" } else { "removed" };
+        print(&format!("{verb} {}, {}\n", counted(segments as u64, "segment"), human_size(bytes)))?;
+    }
+    let problems = hosts.iter().filter_map(|host| Some((&host.folder, host.problem.as_ref()?)));
+    Ok((problems.inspect(|(folder, problem)| error!("{folder} was left alone: {problem}")).count() > 0).into())
+}
+
+impl Args {
+    fn policy(&self) -> Policy {
+        let ago = |age: Duration| now().saturating_sub(age.as_nanos() as i64);
+        let words = [
+            self.older_than.map(|age| format!("older than {}", units::duration_text(age))),
+            self.max_size.map(|size| format!("store over {}", human_size(size))),
+            self.max_host_size.map(|size| format!("host over {}", human_size(size))),
+        ];
+        Policy {
+            older_than: self.older_than.map(ago),
+            max_bytes: self.max_size,
+            max_bytes_a_host: self.max_host_size,
+            keep_since: self.keep.map(ago),
+            hosts: self.host.clone(),
+            words: words.into_iter().flatten().collect::<Vec<_>>().join(", "),
+        }
+    }
+}

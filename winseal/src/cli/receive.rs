@@ -1,0 +1,60 @@
+//! `winseal receive`.
+
+use std::fs::File;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::cli::store::QuotaArgs;
+use crate::kernel::secret::random;
+use crate::store::vault::DEFAULT_KEY_FILE;
+use crate::store::{Doing, create_folder, create_whole};
+use crate::{server, ssh};
+
+#[derive(clap::Args)]
+#[command(
+    before_help = "In authorized_keys:  restrict,command=\"winseal receive --dir /srv/winseal\" ssh-ed25519 AAAA..."
+)]
+pub struct Args {
+    /// Where to store the logs, in a folder for each agent
+    #[arg(long)]
+    dir: PathBuf,
+    /// An OpenSSH private key to sign the manifests with [default: DIR/server.key, made if it is missing]
+    #[arg(long, value_name = "FILE")]
+    host_key: Option<PathBuf>,
+    /// Hang up when a line is removed from this file [default: ~/.ssh/authorized_keys]
+    #[arg(long, value_name = "FILE")]
+    authorized_keys: Option<PathBuf>,
+    #[command(flatten)]
+    quotas: QuotaArgs,
+}
+
+pub fn run(args: &Args) -> Result<u8> {
+    ensure!(
+        !std::io::stdin().is_terminal(),
+        "this command is for sshd to run when an agent logs in; see `winseal receive --help`"
+    );
+    let host_key = args.host_key.clone().map_or_else(|| default_key(&args.dir), Ok)?;
+    let vault = args.quotas.open(&args.dir, &host_key)?;
+    let authorized_keys =
+        args.authorized_keys.clone().or_else(|| Some(std::env::home_dir()?.join(".ssh/authorized_keys")));
+    super::block_on(server::receive_on_stdio(vault, authorized_keys.as_deref())).map(|()| 0)
+}
+
+fn default_key(dir: &Path) -> Result<PathBuf> {
+    let (path, public) = (dir.join(DEFAULT_KEY_FILE), dir.join(DEFAULT_KEY_FILE).with_added_extension("pub"));
+    if !public.exists() {
+        // A whole fleet may be connecting for the first time.
+        create_folder(dir)?;
+        let lock = File::open(dir).doing("open", dir)?;
+        lock.lock().doing("lock", dir)?;
+        if !path.exists() {
+            ssh::keys::generate(&path, &random())?;
+        }
+        if !public.exists() {
+            create_whole(&public, format!("{}\n", ssh::keys::public_line_of(&path)?).as_bytes(), true)?;
+        }
+    }
+    Ok(path)
+}

@@ -1,0 +1,70 @@
+//! The options of the commands that write to a server's store.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::cli::units;
+use crate::server::prune::store_listing;
+use crate::ssh::manifest_key::signer_for;
+use crate::store::vault::{DEFAULT_KEY_FILE, Quotas, Vault, require_store};
+
+#[derive(clap::Args)]
+pub struct QuotaArgs {
+    /// The most that one host's folder may hold [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    quota: Option<u64>,
+    /// How many hosts' folders one SSH key may make
+    #[arg(long, value_name = "COUNT", default_value = "100000", value_parser = clap::value_parser!(u32).range(1..))]
+    max_hosts: u32,
+}
+
+#[derive(clap::Args)]
+pub struct OperatorArgs {
+    /// The server's --dir
+    #[arg(long)]
+    pub dir: PathBuf,
+    /// The server's private key, which signs the change [default: DIR/server.key, which `receive` makes]
+    #[arg(long, value_name = "FILE")]
+    host_key: Option<PathBuf>,
+}
+
+impl QuotaArgs {
+    pub fn open(&self, dir: &Path, host_key: &Path) -> Result<Arc<Vault>> {
+        ensure!(
+            self.quota.is_none_or(|quota| quota >= 64 << 10),
+            "--quota must be at least 64KiB; leave it out for no limit"
+        );
+        let vault = Vault::open(
+            dir,
+            signer_for(host_key)?,
+            Quotas { bytes_a_host: self.quota, hosts_a_key: self.max_hosts as usize },
+        )?;
+        match vault.introduce_signer() {
+            // Agents are told so, and the server goes on once there is room.
+            Err(error) if error.is_disk_full() => Ok(vault),
+            introduced => Ok(introduced.map(|()| vault)?),
+        }
+    }
+}
+
+impl OperatorArgs {
+    pub fn open(&self) -> Result<Arc<Vault>> {
+        require_store(&self.dir)?;
+        let key = self.host_key.clone().unwrap_or_else(|| self.dir.join(DEFAULT_KEY_FILE));
+        ensure!(
+            self.host_key.is_some() || key.exists(),
+            "the manifest must be signed; give --host-key as for `winseal serve`"
+        );
+        let signer = signer_for(&key)?;
+        ensure!(
+            store_listing(&self.dir)?.signers.iter().any(|(known, _)| *known == signer.key()),
+            "{} has never signed for this store, and auditors would not trust it; give the server's own --host-key",
+            key.display()
+        );
+        // Files that root made would lock the server out of its own manifest.
+        crate::kernel::become_owner_of(&self.dir)?;
+        Ok(Vault::open(&self.dir, signer, Quotas::default())?)
+    }
+}

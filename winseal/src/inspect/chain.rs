@@ -1,0 +1,225 @@
+//! Judges a chain whose runs are checked: how they follow each other, and what vouches for the end.
+
+use std::collections::BTreeSet;
+
+use crate::inspect::catalog::{Catalog, RunFiles, shown};
+use crate::inspect::custody::{Account, Custody};
+use crate::inspect::report::{Gap, HostReport, Place, Pruning, Report};
+use crate::inspect::run::RunOutcome;
+use crate::inspect::verify::Request;
+use crate::proto::Digest;
+use crate::proto::chain::{Chain, Link};
+use crate::proto::finding::{Finding, Kind, Verdict};
+use crate::proto::ledger::RunEnd;
+use crate::proto::listing::Retention;
+use crate::proto::opening::{Head, run_name};
+use crate::proto::text::{printable, rfc3339};
+use crate::store::folders::Keeper;
+
+pub struct ChainCheck<'a> {
+    pub id: &'a Digest,
+    pub runs: &'a [&'a RunFiles],
+    pub outcomes: &'a [RunOutcome],
+    /// The folders that have some of it.
+    pub holders: &'a BTreeSet<usize>,
+    pub catalog: &'a Catalog,
+    pub custody: &'a Custody,
+    pub account: Account<'a>,
+    pub request: &'a Request,
+}
+
+impl ChainCheck<'_> {
+    pub fn report(&self, about_its_folders: Vec<Finding>, report: &mut Report) {
+        let Self { holders, catalog, request, .. } = *self;
+        let links = self.runs.iter().zip(self.outcomes);
+        let links = links.map(|(run, outcome)| Link {
+            opening: &run.opening,
+            digest: run.digest,
+            link_key: outcome.link_key,
+            has_records: outcome.has_records,
+        });
+        let chain = Chain::new(links.collect());
+        let heads: Vec<Head> =
+            holders.iter().flat_map(|folder| &self.catalog.folders[*folder].heads).copied().collect();
+        let is_sound = |position: usize| {
+            self.outcomes[position].findings.iter().all(|finding| finding.verdict != Verdict::Tampered)
+        };
+        let started: Vec<usize> = (0..self.runs.len())
+            .filter(|position| !(chain.is_aborted(*position, &heads) && is_sound(*position)))
+            .collect();
+        let newest = started.last().copied().unwrap_or(self.runs.len() - 1);
+
+        let mut findings: Vec<(usize, Finding)> = Vec::new();
+        for &position in &started {
+            let began = self.outcomes[position].summary.span.map(|(first, _)| first);
+            let link = chain.check_link(position, &heads).map(|finding| self.allow_for_backlog(position, finding));
+            findings.extend(link.map(|finding| (position, finding.at(began))));
+            findings.extend(self.outcomes[position].findings.iter().map(|finding| (position, finding.clone())));
+        }
+        findings.extend(self.check_removed_runs(&started));
+        let (voucher, end_findings) = self.check_end(&chain, &started);
+        findings.extend(end_findings.into_iter().map(|finding| (newest, finding)));
+        if !request.pinned_chains.is_empty() && !request.pinned_chains.contains(self.id) {
+            // With none of the expected logs there, this one stands in their place.
+            let is_replacement = !request.pinned_chains.iter().any(|id| catalog.chains.contains_key(id));
+            let message = format!(
+                "its chain {} is not one that --chain names: the log was replaced or started anew",
+                hex::encode(self.id)
+            );
+            findings.push((newest, Finding::new(Verdict::tampered_if(is_replacement), Kind::WrongChain, message)));
+        }
+
+        let mut host = self.summarise(&started, newest, voucher);
+        let all = findings.iter().map(|(_, finding)| finding).chain(&about_its_folders);
+        host.verdict = all.map(|finding| finding.verdict).max().unwrap_or_default();
+        let has_server = holders.iter().any(|folder| self.catalog.folders[*folder].keeper == Keeper::Server);
+        host.unshipped_bytes = has_server.then(|| self.outcomes.iter().map(|outcome| outcome.unshipped_bytes).sum());
+        for finding in about_its_folders {
+            report.add(Place { host: Some(host.host.clone()), run: None, digest: *self.id }, finding);
+        }
+        report.add_host(host);
+        for (position, finding) in findings {
+            let run = self.runs[position];
+            report.add(
+                Place { host: Some(run.opening.host.clone()), run: Some(run.opening.run), digest: run.digest },
+                finding,
+            );
+        }
+    }
+
+    fn allow_for_backlog(&self, position: usize, finding: Finding) -> Finding {
+        let opening = &self.runs[position].opening;
+        let is_absent = !self.runs.iter().any(|run| run.digest == opening.predecessor);
+        match is_absent && self.account.awaited(&run_name(opening.run - 1, &opening.predecessor), 0..u64::MAX) > 0 {
+            true => {
+                Finding::new(Verdict::Incomplete, Kind::Backlog, "the server has not received the run before it yet")
+            }
+            false => finding,
+        }
+    }
+
+    /// Runs of which only the opening is left. Neighbours with the same finding are reported once.
+    fn check_removed_runs(&self, started: &[usize]) -> Vec<(usize, Finding)> {
+        let (mut findings, mut follows_records, mut last) = (Vec::new(), false, None);
+        for &position in started {
+            let run = self.runs[position];
+            let covers = |retention: Option<&Retention>| {
+                retention.is_some_and(|retention| retention.kept_from > (run.opening.run, 0))
+            };
+            let found = match () {
+                () if !run.segments.is_empty() || covers(self.account.retention) => None,
+                () if self.account.awaited(&run.opening.name(), 0..u64::MAX) > 0 => {
+                    Some((Verdict::Incomplete, Kind::Backlog, "the server has not received it yet"))
+                }
+                () if covers(self.account.claimed_retention) => Some((
+                    Verdict::Incomplete,
+                    Kind::MissingStart,
+                    "the manifest says that the log's start was pruned; --server-key would check that",
+                )),
+                () if follows_records => Some((
+                    Verdict::Tampered,
+                    Kind::MissingRun,
+                    "only its opening is left, although older records are here",
+                )),
+                () => Some((
+                    Verdict::Incomplete,
+                    Kind::MissingStart,
+                    "the log's start has been removed, but for the openings of its runs",
+                )),
+            };
+            if let Some((verdict, kind, message)) = found.filter(|_| found != last) {
+                findings.push((position, Finding::new(verdict, kind, message)));
+            }
+            (last, follows_records) = (found, follows_records || self.outcomes[position].has_records);
+        }
+        findings
+    }
+
+    /// A close shows that a run is whole, but not that it is the last. Returns what shows that.
+    fn check_end(&self, chain: &Chain, started: &[usize]) -> (Option<&'static str>, Vec<Finding>) {
+        let (holders, has_server_key) = (self.holders, !self.request.server_keys.is_empty());
+        let (mut voucher, mut findings) = (None, Vec::new());
+        for (position, folder) in holders.iter().map(|position| (position, &self.catalog.folders[*position])) {
+            let Some(&newest_here) = started.iter().rfind(|run| self.runs[**run].folders.contains(position)) else {
+                continue;
+            };
+            let holds_the_end = started.last() == Some(&newest_here);
+            match (folder.keeper, chain.head_problem(&folder.heads, newest_here)) {
+                _ if holds_the_end && self.custody.is_trusted(*position) => {
+                    voucher = Some("the server's signed manifest")
+                }
+                // Anybody can make a folder look like a server's, but not for a run that had none.
+                (Keeper::Server, _)
+                    if holds_the_end && !has_server_key && self.outcomes[newest_here].summary.has_server =>
+                {
+                    voucher = Some("the append-only server")
+                }
+                (Keeper::Agent, None) if holds_the_end => voucher = voucher.or(Some("the agent's head")),
+                (Keeper::Agent, Some(problem)) => {
+                    let message = format!("{}: {problem}, so newer runs may have been deleted", shown(&folder.path));
+                    findings.push(Finding::new(Verdict::Incomplete, Kind::BadHead, message));
+                }
+                _ => {}
+            }
+        }
+        if has_server_key && !holders.iter().any(|folder| self.custody.is_trusted(*folder)) {
+            let message = "it is in no manifest that --server-key vouches for";
+            findings.push(Finding::new(Verdict::Incomplete, Kind::BadManifest, message));
+        }
+        if voucher.is_none() && findings.is_empty() {
+            let message = "nothing shows that this is the newest run; verify the agent's or the server's whole folder";
+            findings.push(Finding::new(Verdict::Incomplete, Kind::BadHead, message));
+        }
+        (voucher, findings)
+    }
+
+    fn summarise(&self, started: &[usize], newest: usize, voucher: Option<&'static str>) -> HostReport {
+        let timed = started.iter().filter_map(|position| Some((*position, self.outcomes[*position].summary.span?)));
+        let timed: Vec<(usize, (i64, i64))> = timed.collect();
+        let end = &self.outcomes[newest].summary.end;
+        let until = match end {
+            RunEnd::Live(heartbeat) => Some(*heartbeat),
+            _ => timed.last().map(|(_, (_, last))| *last),
+        };
+        let gaps = timed.array_windows().map(|[(before, (_, stopped)), (_, (resumed, _))]| Gap {
+            after_run: self.runs[*before].opening.run,
+            from: rfc3339(*stopped),
+            to: rfc3339(*resumed),
+            // A run that was handed over is closed after the next has begun.
+            seconds: resumed.saturating_sub(*stopped).max(0) as f64 / 1e9,
+            cause: describe_end(&self.outcomes[*before].summary.end),
+        });
+        HostReport {
+            host: self.runs[newest].opening.host.clone(),
+            chain: hex::encode(self.id),
+            verdict: Verdict::Intact,
+            from: timed.first().map(|(_, (first, _))| rfc3339(*first)),
+            to: until.map(rfc3339),
+            runs: started.iter().filter(|position| !self.runs[**position].segments.is_empty()).count(),
+            records: self.outcomes.iter().map(|outcome| outcome.summary.records).sum(),
+            lost: self.outcomes.iter().fold(0, |lost, outcome| lost.saturating_add(outcome.summary.lost)),
+            end: if self.runs[newest].segments.is_empty() { "removed".to_owned() } else { describe_end(end) },
+            end_vouched_by: voucher,
+            gaps: gaps.collect(),
+            unshipped_bytes: None,
+            last_arrival: self.account.last_arrival.map(rfc3339),
+            pruned: self.account.retention.map(|Retention { kept_from, time, policy }| Pruning {
+                before_run: kept_from.0,
+                before_segment: kept_from.1,
+                time: rfc3339(*time),
+                policy: printable(policy),
+            }),
+        }
+    }
+}
+
+fn describe_end(end: &RunEnd) -> String {
+    match end {
+        RunEnd::Closed(close) => {
+            let sender = close.by_pid.zip(close.by_uid).map(|(pid, uid)| format!(" from pid {pid}, uid {uid}"));
+            format!("closed: {}{}", printable(&close.reason), sender.unwrap_or_default())
+        }
+        RunEnd::Live(_) => "still running, and whole up to its last heartbeat".to_owned(),
+        RunEnd::Open => "not closed".to_owned(),
+    }
+}

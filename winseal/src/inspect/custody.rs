@@ -1,0 +1,364 @@
+//! Holds a server's folders against their manifests, and the manifests against the auditor's checkpoint.
+//!
+//! A copy of a busy store is not made in an instant, so its files can be older than its manifest. A
+//! difference counts as tampering only where something shows that the copy is not that old.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::inspect::catalog::{Catalog, SegmentCopy, shown};
+use crate::inspect::verify::Request;
+use crate::proto::Digest;
+use crate::proto::checkpoint::{Checkpoint, Point};
+use crate::proto::finding::{Finding, Findings, Kind, Verdict};
+use crate::proto::listing::{Flaw, Listed, Listing, Retention};
+use crate::proto::manifest::{Cursor, Entry, Mark, STORE_SUBJECT, part_name};
+use crate::proto::segment::split_segment_name;
+use crate::proto::text::{counted, human_size, printable, short_time};
+use crate::ssh::manifest_key::Certifier;
+use crate::store::folders::{Folder, Keeper};
+use crate::store::{files_in, manifest};
+
+/// A segment by its run's name and its index.
+type SegmentId = (String, u64);
+
+#[derive(Default)]
+pub struct Custody {
+    /// By position in the catalog's folders.
+    folders: BTreeMap<usize, Kept>,
+    /// With the position of the folder that each is about, if there is one.
+    pub findings: Vec<(Option<usize>, Finding)>,
+    /// Where the manifests end now.
+    pub checkpoint: Checkpoint,
+}
+
+struct Kept {
+    path: PathBuf,
+    listing: Listing,
+    /// Signed throughout by a key of `--server-key`.
+    is_trusted: bool,
+    /// The copy is at least as new as this.
+    horizon: Mark,
+    awaited: BTreeSet<SegmentId>,
+}
+
+/// What the manifests say about the segments of a chain that are not there.
+#[derive(Default)]
+pub struct Account<'a> {
+    pub retention: Option<&'a Retention>,
+    /// The same, from a manifest that nothing vouches for.
+    pub claimed_retention: Option<&'a Retention>,
+    awaited: BTreeSet<&'a SegmentId>,
+    pub last_arrival: Option<i64>,
+}
+
+/// What the manifest says about one file.
+#[derive(Default)]
+pub struct Receipt {
+    /// Its length and digest, once it is whole.
+    pub whole: Option<(u64, Digest)>,
+    /// Rising lengths, and when the server had that much.
+    pub arrivals: Vec<(u64, i64)>,
+}
+
+impl Custody {
+    /// Call it after the files were listed, so that it knows of them all. Differences since
+    /// `recent` are passed over.
+    pub fn examine(catalog: &Catalog, request: &Request, recent: Option<i64>) -> Result<Self> {
+        let (mut custody, mut unmet) = (Self::default(), request.checkpoint.0.iter().collect::<BTreeSet<&Point>>());
+        for (position, folder) in catalog.folders.iter().enumerate() {
+            custody.read(position, folder, request, &mut unmet)?;
+        }
+        let mut longest: BTreeMap<SegmentId, u64> = BTreeMap::new();
+        let files: Vec<_> = catalog.folders.iter().map(segment_sizes).collect();
+        for (id, len) in files.iter().flatten().filter_map(|(name, len)| Some((id_of(name)?, *len))) {
+            longest.entry(id).and_modify(|known| *known = len.max(*known)).or_insert(len);
+        }
+        for (position, kept) in &mut custody.folders {
+            let findings = kept.check_files(&files[*position], &longest, recent);
+            custody.findings.extend(findings.into_iter().map(|finding| (Some(*position), finding)));
+        }
+        custody.check_hosts(recent);
+
+        let is_store = |kept: &Kept| kept.listing.subject == STORE_SUBJECT;
+        let servers = || catalog.folders.iter().filter(|folder| folder.keeper == Keeper::Server);
+        let has_store = custody.folders.values().any(is_store);
+        let is_by_host =
+            !has_store && servers().count() > 0 && servers().all(|folder| request.paths.contains(&folder.path));
+        if !request.server_keys.is_empty() && !has_store && !is_by_host && servers().count() > 0 {
+            let message = "the store's own manifest is missing, so whole hosts may be; to check only some hosts, name their folders";
+            custody.findings.push((None, Finding::new(Verdict::Incomplete, Kind::BadManifest, message)));
+        }
+        for point in unmet {
+            let holder = custody
+                .folders
+                .iter()
+                .find(|(_, kept)| kept.listing.subject == point.subject)
+                .map(|(position, _)| *position);
+            if holder.is_none() && is_by_host {
+                custody.checkpoint.0.insert(point.clone());
+                continue;
+            }
+            let subject = if point.subject == STORE_SUBJECT { "the store" } else { &point.subject };
+            let message = format!(
+                "the manifest of {} no longer has what the checkpoint saw: it was rolled back or rewritten, or this copy is older than the checkpoint",
+                printable(subject)
+            );
+            custody.findings.push((holder, Finding::new(Verdict::Tampered, Kind::RolledBack, message)));
+        }
+        Ok(custody)
+    }
+
+    pub fn is_trusted(&self, folder: usize) -> bool {
+        self.folders.get(&folder).is_some_and(|kept| kept.is_trusted)
+    }
+
+    pub fn subject(&self, folder: usize) -> Option<&str> {
+        self.folders.get(&folder).map(|kept| kept.listing.subject.as_str())
+    }
+
+    /// `holders` are the folders that have some of the chain.
+    pub fn account(&self, chain: &Digest, holders: &BTreeSet<usize>) -> Account<'_> {
+        let mut account = Account::default();
+        for kept in holders.iter().filter_map(|folder| self.folders.get(folder)) {
+            let retention = if kept.is_trusted { &mut account.retention } else { &mut account.claimed_retention };
+            *retention = kept.listing.retention.get(chain).max(*retention);
+            account.awaited.extend(&kept.awaited);
+            account.last_arrival = account.last_arrival.max(kept.listing.last_arrival);
+        }
+        account
+    }
+
+    /// The arrivals are many, so they are read again for each segment that needs them.
+    pub fn receipt(&self, copy: &SegmentCopy, with_arrivals: bool) -> Result<Receipt> {
+        let sought = copy.path.file_name().unwrap_or_default().to_string_lossy();
+        let Some((kept, listed)) =
+            self.folders.get(&copy.folder).and_then(|kept| Some((kept, kept.listing.segments.get(&*sought)?)))
+        else {
+            return Ok(Receipt::default());
+        };
+        let mut receipt = Receipt { whole: listed.digest.map(|digest| (listed.len, digest)), arrivals: Vec::new() };
+        if with_arrivals {
+            let parts = listed.first.mark.part..=listed.last.mark.part;
+            for part in manifest::parts_in(&kept.path)?.into_iter().filter(|part| parts.contains(part)) {
+                Cursor::start_of(part).read(&manifest::read_part(&kept.path, part)?, |_, time, entry| {
+                    let arrival = match entry {
+                        Entry::Arrived { name, len, at } if name == sought => (len, at),
+                        Entry::Whole { name, len, .. } if name == sought => (len, time),
+                        _ => return,
+                    };
+                    receipt.arrivals.extend(
+                        Some(arrival).filter(|_| receipt.arrivals.last().is_none_or(|last| last.0 < arrival.0)),
+                    );
+                });
+            }
+        }
+        Ok(receipt)
+    }
+
+    fn read(
+        &mut self,
+        position: usize,
+        folder: &Folder,
+        request: &Request,
+        unmet: &mut BTreeSet<&Point>,
+    ) -> Result<()> {
+        let mut report = |verdict, what: &str| {
+            let message = format!("{}: {what}", shown(&folder.path));
+            self.findings.push((Some(position), Finding::new(verdict, Kind::BadManifest, message)));
+        };
+        let (mut points, mut horizon) = (Vec::new(), Mark::default());
+        let visit = |cursor: &Cursor, _: i64, entry: Entry| {
+            if let Entry::Part { subject, .. } = entry {
+                points = request.checkpoint.of(subject).cloned().collect();
+            }
+            for point in points.iter().filter(|point| (point.mark, point.hash) == (cursor.mark, cursor.hash)) {
+                unmet.remove(point);
+                horizon = cursor.mark;
+            }
+        };
+        let Some(listing) = (if folder.has_manifest { manifest::read(&folder.path, visit)? } else { None }) else {
+            if folder.keeper == Keeper::Server && !request.server_keys.is_empty() {
+                report(Verdict::Incomplete, "it has no manifest, so nothing shows that it is the server's");
+            }
+            return Ok(());
+        };
+
+        let mut is_trusted = !request.server_keys.is_empty() && !listing.signers.is_empty();
+        for flaw in listing.flaws() {
+            is_trusted &= matches!(flaw, Flaw::Damaged(_));
+            match flaw {
+                Flaw::Damaged(part) => report(Verdict::Incomplete, &format!("{} is damaged", part_name(part))),
+                Flaw::Forged(part) => {
+                    report(Verdict::Tampered, &format!("{} was changed after it was signed", part_name(part)))
+                }
+                Flaw::Break(part) => {
+                    report(Verdict::Tampered, &format!("what came before {} was removed or changed", part_name(part)))
+                }
+            }
+        }
+        let mut by_key: BTreeMap<&[u8; 32], Certifier> = BTreeMap::new();
+        for (key, certificate) in &listing.signers {
+            if by_key.get(key) != Some(&Certifier::Trusted) {
+                by_key.insert(key, request.server_keys.certifier(key, certificate));
+            }
+        }
+        for certifier in by_key.into_values().filter(|certifier| *certifier != Certifier::Trusted) {
+            is_trusted = false;
+            match certifier {
+                Certifier::Other(key) if !request.server_keys.is_empty() => report(
+                    Verdict::Incomplete,
+                    &format!(
+                        "the key {key} signed some of its manifest; if that is or was the server's, give it with --server-key too"
+                    ),
+                ),
+                Certifier::Nobody => {
+                    report(Verdict::Tampered, "no SSH key vouches for the key that signed its manifest")
+                }
+                _ => {}
+            }
+        }
+        if is_trusted {
+            // What the checkpoint saw has been pruned since, in the open.
+            unmet.retain(|point| {
+                point.subject != listing.subject || point.mark.part >= listing.trimmed_to.min(listing.first_part)
+            });
+            self.checkpoint.0.insert(Point {
+                subject: listing.subject.clone(),
+                mark: listing.end.mark,
+                hash: listing.end.hash,
+            });
+        }
+        self.folders.insert(
+            position,
+            Kept { path: folder.path.clone(), listing, is_trusted, horizon, awaited: BTreeSet::new() },
+        );
+        Ok(())
+    }
+
+    fn check_hosts(&mut self, recent: Option<i64>) {
+        let present: BTreeSet<&str> = self.folders.values().map(|kept| kept.listing.subject.as_str()).collect();
+        for store in self.folders.values() {
+            let nodes = &store.listing.nodes;
+            let newest_present = nodes
+                .iter()
+                .filter(|(folder, _)| present.contains(folder.as_str()))
+                .map(|(_, node)| node.added.mark)
+                .max();
+            for (folder, node) in nodes.iter().filter(|(folder, _)| !present.contains(folder.as_str())) {
+                // A crash can leave a node's folder without a manifest, before anything was stored.
+                let is_empty = files_in(&store.path.join(folder)).is_ok_and(|files| files.len() <= 1);
+                let is_certain =
+                    !is_empty && (Some(node.added.mark) < newest_present || node.added.mark <= store.horizon);
+                if is_certain || recent.is_none_or(|recent| node.added.time < recent) {
+                    let what = format!(
+                        "the log of {}, which the server began at {},",
+                        printable(folder),
+                        short_time(node.added.time)
+                    );
+                    self.findings.push((None, vanished(&what, "is not here", is_certain)));
+                }
+            }
+        }
+    }
+}
+
+impl Kept {
+    fn check_files(
+        &mut self,
+        files: &BTreeMap<String, u64>,
+        longest: &BTreeMap<SegmentId, u64>,
+        recent: Option<i64>,
+    ) -> Vec<Finding> {
+        let (segments, mut findings) = (&self.listing.segments, Findings::default());
+        let newest_present = files.keys().filter_map(|name| segments.get(name)?.begun).max();
+        let horizon = self.horizon.max(newest_present.unwrap_or_default());
+        let is_settled = |listed: &Listed| listed.last.mark <= horizon;
+        let delivered = segments
+            .iter()
+            .filter(|(_, listed)| !listed.is_pending() && (listed.owed == 0 || listed.is_pruned || is_settled(listed)));
+        let delivered: BTreeSet<SegmentId> = delivered.filter_map(|(name, _)| id_of(name)).collect();
+        let all = segments.keys().chain(files.keys()).filter_map(|name| id_of(name));
+        self.awaited = all.filter(|id| !delivered.contains(id)).collect();
+
+        let (mut backlog, mut backlog_bytes) = (Vec::new(), 0);
+        for (name, listed) in segments.iter().filter(|(_, listed)| !listed.is_pruned) {
+            let (what, found) = (shown(&self.path.join(name)), files.get(name).copied());
+            let is_whole = listed.digest.is_some();
+            if is_whole && found > Some(listed.len) {
+                findings.push(Finding::new(
+                    Verdict::Tampered,
+                    Kind::Altered,
+                    format!("{what} is longer than what the server received"),
+                ));
+            } else if found.unwrap_or(0) < listed.len {
+                // Segments that are no backlog are created in order.
+                let was_created =
+                    found.is_none() && listed.owed == 0 && listed.begun.is_some_and(|begun| begun < horizon);
+                let is_certain = is_whole && (is_settled(listed) || was_created);
+                if is_certain || recent.is_none_or(|recent| listed.last.time < recent) {
+                    let how = if found.is_none() { "is not here" } else { "is cut short" };
+                    findings.push(
+                        vanished(&format!("{what}, which the server received,"), how, is_certain)
+                            .at(Some(listed.last_time())),
+                    );
+                }
+            }
+            let id = id_of(name).filter(|id| listed.is_pending() && self.awaited.contains(id));
+            if let Some(lacking @ 1..) =
+                id.and_then(|id| listed.owed.checked_sub(longest.get(&id).copied().unwrap_or(0)))
+            {
+                backlog.push(name);
+                backlog_bytes = lacking.saturating_add(backlog_bytes);
+            }
+        }
+        if let Some(first) = backlog.first() {
+            let (count, size) = (counted(backlog.len() as u64, "segment"), human_size(backlog_bytes));
+            let message = format!(
+                "the agent has announced and not yet delivered {size} in {count}, from {} on",
+                printable(first)
+            );
+            findings.push(Finding::new(Verdict::Incomplete, Kind::Backlog, message));
+        }
+        // The archive keeps segments whose part of the manifest the server has trimmed.
+        let pruned_through = self.listing.retention.values().map(|retention| retention.kept_from).max();
+        let is_pruned = |name: &str| {
+            id_of(name)
+                .and_then(|(run, index)| Some((run.split('-').next()?.parse().ok()?, index)))
+                .is_some_and(|place| Some(place) < pruned_through)
+        };
+        for name in files.keys().filter(|name| !segments.contains_key(*name) && !is_pruned(name)) {
+            let message = format!(
+                "{} is not in the manifest: it was added, or the manifest was cut",
+                shown(&self.path.join(name))
+            );
+            findings.push(Finding::new(Verdict::Incomplete, Kind::Unlisted, message));
+        }
+        findings.into_vec()
+    }
+}
+
+impl Account<'_> {
+    /// How many of a run's segments in this range the server still expects.
+    pub fn awaited(&self, run_name: &str, indices: std::ops::Range<u64>) -> u64 {
+        let (first, end) =
+            ((run_name.to_owned(), indices.start), (run_name.to_owned(), indices.end.max(indices.start)));
+        self.awaited.range::<&SegmentId, _>(&first..&end).count() as u64
+    }
+}
+
+fn vanished(what: &str, how: &str, is_certain: bool) -> Finding {
+    let doubt = if is_certain { "" } else { ": it was removed, or this copy was made before it was stored" };
+    Finding::new(Verdict::tampered_if(is_certain), Kind::Vanished, format!("{what} {how}{doubt}"))
+}
+
+fn segment_sizes(folder: &Folder) -> BTreeMap<String, u64> {
+    let size = |path: &PathBuf| Some((path.file_name()?.to_string_lossy().into_owned(), path.metadata().ok()?.len()));
+    folder.segments.iter().filter_map(size).collect()
+}
+
+fn id_of(name: &str) -> Option<SegmentId> {
+    split_segment_name(name).map(|(run_name, index)| (run_name.to_owned(), index))
+}

@@ -1,0 +1,219 @@
+//! The kernel's side of one run: all that it takes to get its records out and to close it.
+//!
+//! A sealed frame stays in the kernel until [`Sealer::commit`] says that it is in the log. Frames that
+//! do not pass through the ring are set aside in the [`Handover`] before their cache is emptied.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use aya::programs::links::FdLink;
+use winseal_common::maps::{KEY_SLOTS, LOSS_CACHE, NOTE_CACHE};
+use winseal_common::record::MAX_BODY_BYTES;
+
+use crate::kernel::handover::{Handover, Written};
+use crate::kernel::load::{NOTE, SWEEP, UNFOLD, all_tracers};
+use crate::kernel::mapped::Mapped;
+use crate::kernel::pins::RunPins;
+use crate::kernel::ring::Ring;
+use crate::kernel::shared::Shared;
+use crate::kernel::{Error, sys};
+
+const HANDOVER: &str = "HANDOVER";
+pub(super) const MAPS: [&str; 4] = ["CONTROL", "KEYS", "CACHES", "RING"];
+
+/// Maps and programs, by name.
+pub(super) type Objects = BTreeMap<&'static str, OwnedFd>;
+
+pub struct Sealer {
+    pub shared: Shared,
+    pub handover: Handover,
+    ring: Ring,
+    objects: Objects,
+    /// The links that are not pinned.
+    links: Vec<FdLink>,
+    pins: Option<RunPins>,
+}
+
+impl Sealer {
+    /// Needs a tokio runtime.
+    pub(super) fn new(objects: Objects, handover: Handover) -> Result<Self, Error> {
+        let map = |name: &str| objects.get(name).map(AsFd::as_fd).ok_or(io::Error::from(io::ErrorKind::NotFound));
+        let cache_count = handover.cache_count();
+        let mapped = || {
+            let shared = Shared {
+                control: Mapped::new(map("CONTROL")?, 1)?,
+                keys: Mapped::new(map("KEYS")?, KEY_SLOTS)?,
+                caches: Mapped::new(map("CACHES")?, cache_count as usize)?,
+                cache_count,
+            };
+            Ok((shared, Ring::new(map("RING")?.try_clone_to_owned()?, handover.ring_position())?))
+        };
+        let (shared, ring) = mapped().map_err(Error::during::<io::Error>("map the probes' memory"))?;
+        Ok(Self { shared, handover, ring, objects, links: Vec::new(), pins: None })
+    }
+
+    /// Takes over from an agent that is gone. What it was still pinning or unpinning is removed.
+    pub fn adopt(pins: RunPins) -> Result<Option<Self>, Error> {
+        let Some(handover) = pins.get(HANDOVER)? else {
+            return pins.remove(HANDOVER).map(|()| None);
+        };
+        let handover = Handover::open(handover)?;
+        let mut objects = Objects::new();
+        for name in MAPS.into_iter().chain(programs()) {
+            objects.extend(pins.get(name)?.map(|object| (name, object)));
+        }
+        let mut sealer = Self::new(objects, handover)?;
+        sealer.pins = Some(pins);
+        Ok(Some(sealer))
+    }
+
+    /// From here on the run outlives this process, until [`Self::unpin`].
+    pub fn pin(&mut self, pins: RunPins) -> Result<(), Error> {
+        self.objects.iter().try_for_each(|(name, object)| pins.pin(name, object.as_fd()))?;
+        pins.pin(HANDOVER, self.handover.map())?;
+        self.pins = Some(pins);
+        Ok(())
+    }
+
+    pub(super) fn keep_attached(&mut self, name: &str, link: FdLink) -> Result<(), Error> {
+        match &self.pins {
+            Some(pins) => drop(link.pin(pins.path(&format!("{name}_link"))).map_err(Error::during("pin a probe"))?),
+            None => self.links.push(link),
+        }
+        Ok(())
+    }
+
+    /// Ends the run in the kernel, pinned or not.
+    pub fn unpin(mut self) -> Result<(), Error> {
+        let pins = self.pins.take();
+        drop(self);
+        pins.map_or(Ok(()), |pins| pins.remove(HANDOVER))
+    }
+
+    /// Hands out the next flushed cache, if there is one.
+    #[inline]
+    pub fn next_flush(&mut self) -> Option<&[u8]> {
+        self.ring.next()
+    }
+
+    /// Waits for a probe to wake the agent. Drain the ring afterwards.
+    pub async fn woken(&self) -> io::Result<()> {
+        self.ring.woken().await
+    }
+
+    /// Says that every frame handed out so far is in the log.
+    pub fn commit(&self, written: &Written) {
+        self.handover.commit(written, self.ring.position());
+        self.ring.free_what_was_read();
+    }
+
+    /// Has the kernel number and seal a note. `None` if no key is left, or a commit must come first.
+    pub fn seal_note(&self, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        if !self.handover.has_room_aside() {
+            return Ok(None);
+        }
+        Ok(self.seal_in_cache(body)?.then(|| self.take(NOTE_CACHE)))
+    }
+
+    /// Like [`Self::seal_note`], but commits pass over the frame until [`Self::release_heartbeat`].
+    pub fn seal_heartbeat(&self, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.seal_in_cache(body)?.then(|| {
+            self.handover.set_heartbeat(&self.shared.frames(NOTE_CACHE));
+            self.shared.empty(NOTE_CACHE);
+            self.handover.heartbeat()
+        }))
+    }
+
+    pub fn release_heartbeat(&self) -> Vec<u8> {
+        let frame = self.handover.heartbeat();
+        self.handover.set_aside(&frame);
+        self.handover.set_heartbeat(&[]);
+        frame
+    }
+
+    /// The frame of the marker that loss has begun, once a probe has sealed it.
+    pub fn take_loss_marker(&self) -> Option<Vec<u8>> {
+        self.shared.has_loss_marker().then(|| self.take(LOSS_CACHE))
+    }
+
+    /// Locks a cache for good and returns its frames. `None` while a probe holds it, or if a commit
+    /// must come first.
+    pub fn seize_cache(&self, index: u32) -> Option<Vec<u8>> {
+        (self.handover.has_room_aside() && self.shared.seize(index)).then(|| self.take(index))
+    }
+
+    /// What the last agent had in hand and did not write, once each. Call it first after adopting.
+    pub fn unwritten_frames(&self) -> Vec<u8> {
+        // It may have died between setting frames aside and emptying their place.
+        let is_aside = |frames: &[u8]| memchr::memmem::find(&self.handover.aside(), frames).is_some();
+        if is_aside(&self.handover.heartbeat()) {
+            self.handover.set_heartbeat(&[]);
+        }
+        self.release_heartbeat();
+        let seized = self.shared.cpu_caches().filter(|index| self.shared.is_seized(*index));
+        for index in seized.chain([NOTE_CACHE]).chain(self.shared.has_loss_marker().then_some(LOSS_CACHE)) {
+            if is_aside(&self.shared.frames(index)) {
+                self.shared.empty(index);
+            }
+        }
+        self.take(NOTE_CACHE);
+        self.handover.aside()
+    }
+
+    /// Flushes the caches that are due, or all of them. One that is locked is passed over.
+    pub fn sweep(&self, everything: bool) -> Result<(), Error> {
+        self.run(SWEEP, everything.into())
+    }
+
+    /// Seals the counts of folded repeats. Returns whether there may have been any.
+    pub fn unfold(&self, surely: bool) -> Result<bool, Error> {
+        let is_pending = self.shared.take_folds_pending();
+        if is_pending || surely && self.objects.contains_key(UNFOLD) {
+            self.run(UNFOLD, 0)?;
+        }
+        Ok(is_pending)
+    }
+
+    /// How often the kernel has skipped a probe because it was already running on that CPU.
+    pub fn recursion_misses(&self) -> Result<u64, Error> {
+        let tracers = all_tracers().filter_map(|name| self.objects.get(name));
+        let misses: io::Result<u64> = tracers.map(|program| sys::recursion_misses(program.as_fd())).sum();
+        misses.map_err(Error::during("read a probe's statistics"))
+    }
+
+    fn seal_in_cache(&self, body: &[u8]) -> Result<bool, Error> {
+        assert!(body.len() <= MAX_BODY_BYTES, "callers keep notes within the limit");
+        self.shared.write_note(body);
+        self.run(NOTE, body.len() as u64).map(|()| self.shared.has_frames(NOTE_CACHE))
+    }
+
+    fn take(&self, cache: u32) -> Vec<u8> {
+        let frames = self.shared.frames(cache);
+        self.handover.set_aside(&frames);
+        self.shared.empty(cache);
+        frames
+    }
+
+    fn run(&self, name: &str, argument: u64) -> Result<(), Error> {
+        let program = self.objects.get(name).ok_or(io::ErrorKind::NotFound.into());
+        program.and_then(|program| sys::run(program.as_fd(), argument)).map_err(Error::during("run an eBPF program"))
+    }
+}
+
+impl Drop for Sealer {
+    /// The kernel frees a map without clearing it.
+    fn drop(&mut self) {
+        if self.pins.is_none() {
+            self.shared.set_recording(false);
+            self.shared.publish_limit(0);
+            self.links.clear();
+            self.shared.wipe_keys();
+        }
+    }
+}
+
+/// Those that a run may have.
+pub(super) fn programs() -> impl Iterator<Item = &'static str> {
+    [NOTE, SWEEP, UNFOLD].into_iter().chain(all_tracers())
+}

@@ -1,0 +1,188 @@
+//! A bucket in S3-compatible storage. It uses only the credentials that it is given, so it never asks
+//! a metadata service for any.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential, Checksum};
+use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
+use object_store::path::Path;
+use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use reqwest::header::{HeaderMap, HeaderValue};
+
+/// `s3://BUCKET/PREFIX`.
+#[derive(Clone, Debug)]
+pub struct Location {
+    bucket: String,
+    prefix: Path,
+}
+
+pub struct Access {
+    /// AWS's own, if there is none.
+    pub endpoint: Option<String>,
+    pub region: String,
+    pub key_id: String,
+    pub secret_key: String,
+    pub session_token: Option<String>,
+}
+
+/// What a bucket does about Object Lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Locking {
+    Unavailable,
+    OnRequest,
+    /// It has a default retention, which applies to each new object.
+    ByDefault,
+}
+
+pub struct Lock {
+    pub is_compliance: bool,
+    /// Nanoseconds since 1970.
+    pub until: i64,
+}
+
+pub struct Bucket {
+    store: AmazonS3,
+    prefix: Path,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is not an endpoint; write it as https://HOST or http://HOST:PORT")]
+    BadEndpoint(String),
+    #[error("the credentials or the region hold a character that cannot be in them; copy them again")]
+    BadCredentials,
+    #[error("there is no bucket {0}; create it, with Object Lock if the storage has that")]
+    NoBucket(String),
+    #[error(
+        "the storage does not say whether the bucket has Object Lock ({0}); check the credentials and the region, and allow s3:GetBucketObjectLockConfiguration"
+    )]
+    LockingUnknown(String),
+    #[error("cannot reach {0}; check --endpoint")]
+    Unreachable(String, #[source] object_store::client::HttpError),
+    #[error("{0}")]
+    Storage(String),
+}
+
+impl From<object_store::Error> for Error {
+    /// Its text already has that of its sources.
+    fn from(error: object_store::Error) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+impl FromStr for Location {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let rest = text.trim().strip_prefix("s3://").unwrap_or_default();
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let prefix = Path::parse(prefix).ok().filter(|_| crate::proto::text::is_plain_name(bucket));
+        prefix
+            .map(|prefix| Self { bucket: bucket.to_owned(), prefix })
+            .ok_or_else(|| "write it as s3://BUCKET/PREFIX".to_owned())
+    }
+}
+
+impl Access {
+    pub async fn locking(&self, location: &Location) -> Result<Locking, Error> {
+        let endpoint = self.checked_endpoint()?;
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        let address = format!("{endpoint}/{}?object-lock=", location.bucket);
+        *request.uri_mut() = address.parse().map_err(|_| Error::BadEndpoint(endpoint.clone()))?;
+        let (key_id, secret_key, token) = (self.key_id.clone(), self.secret_key.clone(), self.session_token.clone());
+        AwsAuthorizer::new(&AwsCredential { key_id, secret_key, token }, "s3", &self.region)
+            .try_authorize(&mut request, None)?;
+
+        let unreachable = |cause| Error::Unreachable(endpoint.clone(), cause);
+        let response =
+            ReqwestConnector::default().connect(&client_options())?.execute(request).await.map_err(unreachable)?;
+        let status = response.status();
+        let body = String::from_utf8_lossy(&response.into_body().bytes().await.map_err(unreachable)?).into_owned();
+        let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
+        match status.as_u16() {
+            200 if body.contains("<DefaultRetention>") => Ok(Locking::ByDefault),
+            200 if body.contains("<ObjectLockEnabled>Enabled<") => Ok(Locking::OnRequest),
+            404 if code == "NoSuchBucket" => Err(Error::NoBucket(location.bucket.clone())),
+            200 | 404 | 405 | 501 => Ok(Locking::Unavailable),
+            _ => Err(Error::LockingUnknown(format!("{status} {code}"))),
+        }
+    }
+
+    /// `lock` applies to every object that is put.
+    pub fn open(&self, location: &Location, lock: Option<&Lock>) -> Result<Bucket, Error> {
+        let mut headers = HeaderMap::new();
+        let mut builder = AmazonS3Builder::new()
+            .with_endpoint(self.checked_endpoint()?)
+            .with_region(&self.region)
+            .with_bucket_name(&location.bucket)
+            .with_access_key_id(&self.key_id)
+            .with_secret_access_key(&self.secret_key)
+            // Object Lock takes no object without one.
+            .with_checksum_algorithm(Checksum::SHA256)
+            .with_retry(RetryConfig { max_retries: 5, ..RetryConfig::default() });
+        if let Some(token) = &self.session_token {
+            builder = builder.with_token(token);
+        }
+        if let Some(lock) = lock {
+            let (mode, until) = (
+                if lock.is_compliance { "COMPLIANCE" } else { "GOVERNANCE" },
+                crate::proto::text::short_time(lock.until),
+            );
+            headers.insert("x-amz-object-lock-mode", HeaderValue::from_static(mode));
+            headers.insert("x-amz-object-lock-retain-until-date", until.parse().expect("a time is ASCII"));
+        }
+        let store = builder.with_client_options(client_options().with_default_headers(headers)).build()?;
+        Ok(Bucket { store, prefix: location.prefix.clone() })
+    }
+
+    /// The library panics on what cannot be in a URL or a header.
+    fn checked_endpoint(&self) -> Result<String, Error> {
+        let words = [&self.key_id, &self.region].into_iter().chain(&self.session_token);
+        if !words.flat_map(|word| word.bytes()).all(|byte| byte.is_ascii_graphic()) {
+            return Err(Error::BadCredentials);
+        }
+        let endpoint = self.endpoint.clone().unwrap_or_else(|| format!("https://s3.{}.amazonaws.com", self.region));
+        let url = reqwest::Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        url.map(|url| url.as_str().trim_end_matches('/').to_owned()).ok_or(Error::BadEndpoint(endpoint))
+    }
+}
+
+impl Bucket {
+    /// The keys and sizes of the objects in a folder and below it, relative to the prefix.
+    pub async fn list(&self, folder: &str) -> Result<Vec<(String, u64)>, Error> {
+        let objects: Vec<_> = self.store.list(Some(&self.path(folder))).try_collect().await?;
+        Ok(objects.iter().filter_map(|object| Some((self.key(&object.location)?, object.size))).collect())
+    }
+
+    /// Only the objects directly under the prefix.
+    pub async fn list_top(&self) -> Result<Vec<(String, u64)>, Error> {
+        let objects = self.store.list_with_delimiter(Some(&self.prefix)).await?.objects;
+        Ok(objects.iter().filter_map(|object| Some((self.key(&object.location)?, object.size))).collect())
+    }
+
+    pub async fn put(&self, key: &str, bytes: Vec<u8>) -> Result<(), Error> {
+        Ok(self.store.put(&self.path(key), bytes.into()).await.map(drop)?)
+    }
+
+    pub async fn get(&self, key: &str, len: u64) -> Result<Vec<u8>, Error> {
+        Ok(self.store.get_range(&self.path(key), 0..len).await?.into())
+    }
+
+    fn path(&self, key: &str) -> Path {
+        self.prefix.parts().chain(key.split('/').map(Into::into)).collect()
+    }
+
+    fn key(&self, path: &Path) -> Option<String> {
+        Some(path.prefix_match(&self.prefix)?.collect::<Path>().into())
+    }
+}
+
+#[expect(deprecated, reason = "what is uploaded is encrypted already, and a second TLS library would double the build")]
+fn client_options() -> ClientOptions {
+    // It fails only if it has been done before.
+    rustls::crypto::ring::default_provider().install_default().ok();
+    // A segment may take minutes on a slow link. Only an endpoint that says http:// is reached without TLS.
+    ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(900))
+}

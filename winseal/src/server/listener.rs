@@ -1,0 +1,154 @@
+//! The built-in front: takes connections, and lets them log in within limits.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tracing::{Instrument, info, info_span, warn};
+
+use crate::kernel::signal::StopSignals;
+use crate::monitor;
+use crate::proto::text::printable;
+use crate::server::HANDSHAKE_TIME;
+use crate::server::board::Board;
+use crate::server::receiver::{Peer, receive};
+use crate::ssh::server::Server;
+use crate::store::vault::Vault;
+
+const MAX_CONNECTIONS: usize = 8192;
+/// Connections that have not logged in yet. They cannot crowd out those that have.
+const MAX_HANDSHAKES: usize = 512;
+const MAX_HANDSHAKES_AN_ADDRESS: usize = 64;
+const STOP_TIME: Duration = Duration::from_secs(5);
+
+struct Shared {
+    vault: Arc<Vault>,
+    ssh: Server,
+    board: Arc<Board>,
+    handshakes: Mutex<HashMap<IpAddr, usize>>,
+    is_stopping: watch::Sender<bool>,
+}
+
+/// Serves until SIGTERM or SIGINT.
+pub async fn serve(vault: Arc<Vault>, address: &str, ssh: Server, metrics: Option<&str>) -> Result<()> {
+    let mut signals = StopSignals::listen()?;
+    let open_files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).ok();
+    let listener = TcpListener::bind(address).await.map_err(|error| {
+        anyhow!("cannot listen on {address}: {error}; give a free port of this machine, as in 0.0.0.0:2222")
+    })?;
+    let board = Arc::new(Board::new(&vault.path));
+    if let Some(address) = metrics {
+        monitor::serve(address, board.clone())?;
+        // A host that fell silent before this start must still show.
+        let board = board.clone();
+        std::thread::spawn(move || {
+            board.read_store(false).inspect_err(|error| warn!("the metrics lack some hosts: {error}"))
+        });
+    }
+    info!("listening on {} with host key {}", listener.local_addr()?, ssh.public_key());
+
+    let shared =
+        Arc::new(Shared { vault, ssh, board, handshakes: Mutex::default(), is_stopping: watch::Sender::new(false) });
+    let mut connections = JoinSet::new();
+    let stop = loop {
+        let (socket, peer) = tokio::select! {
+            accepted = accept(&listener) => accepted,
+            Some(_) = connections.join_next() => continue,
+            stop = signals.next() => break stop,
+        };
+        let (shared, others) = (shared.clone(), connections.len());
+        let connection = async move {
+            match shared.handle(socket, peer, others).await {
+                Ok(()) => info!("disconnected"),
+                Err(error) => warn!("{}", printable(&format!("{error:#}"))),
+            }
+        };
+        connections.spawn(connection.instrument(info_span!("agent", %peer)));
+    };
+    info!("stopping on {}", stop.name);
+    drop(listener);
+    shared.is_stopping.send_replace(true);
+    timeout(STOP_TIME, async { while connections.join_next().await.is_some() {} }).await.ok();
+    Ok(())
+}
+
+async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) => {
+                warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        }
+    }
+}
+
+impl Shared {
+    async fn handle(&self, socket: TcpStream, peer: SocketAddr, others: usize) -> Result<()> {
+        let logging_in = async {
+            ensure!(others < MAX_CONNECTIONS, "refused: there are {MAX_CONNECTIONS} connections already");
+            let _handshake = Handshake::begin(&self.handshakes, peer.ip())?;
+            let login = timeout(HANDSHAKE_TIME, self.ssh.log_in(socket)).await;
+            login.map_err(|_| anyhow!("it did not log in within {HANDSHAKE_TIME:?}"))?.context("no login")
+        };
+        let (stream, login) = tokio::select! {
+            login = logging_in => login.inspect_err(|_| _ = self.board.failed_logins.inc())?,
+            reason = self.stopping() => return Err(reason),
+        };
+        let dismissal = async {
+            tokio::select! {
+                () = login.revoked() => anyhow!("its key was removed from authorized_keys"),
+                reason = self.stopping() => reason,
+            }
+        };
+        let peer = Peer { address: peer.to_string(), login: login.fingerprint() };
+        receive(stream, peer, &self.vault, &self.board, dismissal).await
+    }
+
+    async fn stopping(&self) -> anyhow::Error {
+        self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await.ok();
+        anyhow!("the server is stopping")
+    }
+}
+
+/// One of the places for logging in.
+struct Handshake<'a> {
+    all: &'a Mutex<HashMap<IpAddr, usize>>,
+    source: IpAddr,
+}
+
+impl<'a> Handshake<'a> {
+    fn begin(all: &'a Mutex<HashMap<IpAddr, usize>>, address: IpAddr) -> Result<Self> {
+        let source = match address.to_canonical() {
+            // One machine often has a whole /64.
+            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+            address => address,
+        };
+        let mut counts = all.lock().expect("no holder panics");
+        ensure!(counts.values().sum::<usize>() < MAX_HANDSHAKES, "refused: {MAX_HANDSHAKES} others are logging in");
+        let count = counts.entry(source).or_default();
+        ensure!(
+            *count < MAX_HANDSHAKES_AN_ADDRESS,
+            "refused: {MAX_HANDSHAKES_AN_ADDRESS} others from its address are logging in"
+        );
+        *count += 1;
+        Ok(Self { all, source })
+    }
+}
+
+impl Drop for Handshake<'_> {
+    fn drop(&mut self) {
+        let mut counts = self.all.lock().expect("no holder panics");
+        counts.entry(self.source).and_modify(|count| *count -= 1);
+        counts.retain(|_, count| *count > 0);
+    }
+}

@@ -1,0 +1,50 @@
+//! What agent, server and reader all do with a segment's file, without any key.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use ring::digest::{Context, SHA256};
+
+use crate::proto::Digest;
+use crate::proto::segment::{HeaderError, MAX_HEADER_BYTES, OPENING_EXTENSION, SegmentHeader};
+use crate::store::folders::read_start;
+use crate::store::{Error, create_whole};
+
+/// Enough for the header of a log with a few auditors.
+const USUAL_HEADER_BYTES: usize = 4096;
+
+pub fn read_header(path: &Path) -> Result<Result<SegmentHeader, HeaderError>, Error> {
+    let parsed = match SegmentHeader::parse(&read_start(path, USUAL_HEADER_BYTES)?) {
+        Err(HeaderError::Damaged) => SegmentHeader::parse(&read_start(path, MAX_HEADER_BYTES)?),
+        parsed => parsed,
+    };
+    Ok(parsed.map(|(header, _)| header))
+}
+
+/// Call it before removing a segment: without its opening, the next run could not be tied to the chain.
+pub fn keep_opening(folder: &Path, header: &SegmentHeader) -> Result<(), Error> {
+    let path = folder.join(format!("{}.{OPENING_EXTENSION}", header.opening.name()));
+    if path.exists() {
+        return Ok(());
+    }
+    let keyless = SegmentHeader { opening: header.opening.clone(), index: 0, wrapped_key: Vec::new() };
+    create_whole(&path, &keyless.encode(), true).map(drop)
+}
+
+/// Hashes a file's first `len` bytes, which is how agent and server compare their copies.
+pub fn hash_start(file: &File, len: u64) -> io::Result<Context> {
+    let mut context = Context::new(&SHA256);
+    let mut buffer = vec![0; 64 << 10];
+    for offset in (0..len).step_by(buffer.len()) {
+        let chunk = &mut buffer[..(len - offset).min(64 << 10) as usize];
+        file.read_exact_at(chunk, offset)?;
+        context.update(chunk);
+    }
+    Ok(context)
+}
+
+pub fn digest_of(hash: Context) -> Digest {
+    hash.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes")
+}
