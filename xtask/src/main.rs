@@ -24,7 +24,7 @@ usage: cargo xtask COMMAND
   vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds
   docs    rewrite the tables of events and fields in docs/
   ebpf    rebuild the checked-in eBPF object
-  bench   measure what recording adds to a syscall";
+  bench   measure what recording adds to a syscall; `bench fleet` measures a server with 500 senders";
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -47,6 +47,7 @@ fn dispatch() -> Result<()> {
         ["docs"] => docs::update(),
         ["ebpf"] => ebpf::update(),
         ["bench"] => bench::run(),
+        ["bench", "fleet"] => bench::fleet::run(),
         ["bench-workload", ref words @ ..] => bench::workload(words),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

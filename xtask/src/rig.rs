@@ -17,7 +17,8 @@ pub fn build_release() -> Result<()> {
 
 pub struct Rig {
     /// Before the folder, so that it ends before that is removed.
-    _server: Service,
+    pub server: Service,
+    pub port: String,
     folder: TempDir,
     /// The arguments of `winseal run` that ship to the server.
     pub agent_line: String,
@@ -44,7 +45,7 @@ impl Rig {
         let agent_line = format!(
             "run --dir host --auditor {auditor} --remote ssh://logs@127.0.0.1:{port} --ssh-key agent.key --known-hosts known_hosts"
         );
-        Ok(Self { _server: server, folder, agent_line })
+        Ok(Self { server, port: port.to_owned(), folder, agent_line })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

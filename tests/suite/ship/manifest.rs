@@ -38,6 +38,8 @@ fn a_vanished_segment_run_or_host_shows() {
         // A copy that was made a moment too early looks the same, unless there is a checkpoint.
         ("rm web-1-*/00000002-*.wseg", "incomplete", "vanished"),
         ("rm -r web-1-*", "incomplete", "vanished"),
+        ("rm -r db-* manifest-* web-*/node.pub", "incomplete", "bad_manifest"),
+        ("rm -r db-*; truncate -s 600 manifest-*", "incomplete", "unlisted"),
         ("rm -r db-* manifest-*", "incomplete", "bad_manifest"),
         ("rm web-1-*/00000002-*.wseg web-1-*/manifest-*", "incomplete", "bad_manifest"),
         ("truncate -s -500 web-1-*/manifest-*", "incomplete", "unlisted"),
@@ -134,4 +136,15 @@ fn ls_and_received_give_the_servers_own_times() {
     let events = scratch.log("store").events();
     assert!(events.iter().all(|event| [event["time"].as_str(), event["received"].as_str(), Some(&*ended)].is_sorted()));
     assert!(scratch.log("log").events().iter().all(|event| event["received"].is_null()));
+}
+
+#[test]
+fn a_segment_that_was_never_closed_cannot_be_swapped_for_an_older_one() {
+    let scratch = Scratch::default();
+    let server = Server::start(&scratch);
+    ship_a_long_run(&scratch, &server);
+    let agent = winseal_tests::Agent::start(&scratch, &words(&server.agent_options(), &[]));
+    winseal_tests::wait_until("the server has the new run", || scratch.json(&["ls", "store"])["hosts"][0]["runs"] == 2);
+    drop(agent);
+    after(&scratch, "cp web-1-*/00000001-*-00000000.wseg web-1-*/00000002-*.wseg", &[]).is("tampered", &["altered"]);
 }

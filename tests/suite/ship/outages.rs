@@ -143,3 +143,29 @@ fn with_no_server_the_oldest_segments_can_expire_instead() {
     events.one(&json!({"event": "openat", "path": scratch.text("last")}));
     assert!(events.iter().all(|event| event["time"].as_str() > Some("2020")));
 }
+
+#[test]
+fn an_agent_that_starts_on_a_full_disk_ships_until_there_is_room() {
+    let scratch = Scratch::default();
+    let _disk = winseal_tests::Mount::tmpfs(scratch.path("log"), "3M");
+    scratch.record(&["--segment-size", "256KiB"], "dd if=/dev/zero of=/dev/null bs=1 count=60000").success();
+    scratch.write("log/node.key", [1; 32]);
+    assert!(std::fs::write(scratch.path("log/ballast"), vec![1; 3 << 20]).is_err());
+    let server = Server::start(&scratch);
+    Agent::start(&scratch, &words(&server.agent_options(), &[])).stop();
+    assert_eq!(scratch.log("store").verify(&[&SIGNED[..], &["log"]].concat()).is("intact", &[])["hosts"][0]["runs"], 2);
+}
+
+#[test]
+fn a_segment_that_cannot_be_read_holds_up_no_other() {
+    let scratch = Scratch::default();
+    let mut server = Server::start(&scratch);
+    server.kill();
+    (0..3).for_each(|index| scratch.fake_segment(index, 100_000));
+    let (mut shipper, _pins) = scratch.shipper(&words(&server.agent_options(), &[]));
+    shipper.wait_for_message("cannot ship");
+    scratch.shell("rm log/*-00000000.wseg; truncate -s 5 log/*-00000001.wseg").success();
+    server.restart();
+    assert!(shipper.wait().success() && shipper.messages().matches("the server will lack it").count() == 2);
+    assert_eq!(scratch.log("store").bytes(), 100_000);
+}

@@ -135,6 +135,7 @@ fn unpin_closes_the_run_of_a_dead_agent_and_counts_what_the_kernel_had_no_room_f
     host.scratch.run(&[&second[..], &["--pin", "bpf/winseal"]].concat()).refusal(&["another agent"]);
     host.scratch.run(&["unpin", "--dir", "other", "--pin", "plain"]).refusal(&["not in a BPF file system"]);
     agent.kill();
+    host.scratch.record(&[], "true").refusal(&["still sealing", "--pin"]);
     let pid = host.run(flood(CALLS));
     let programs: Vec<u32> = (host.scratch.path("bpf/winseal").read_dir().unwrap().flatten())
         .map(|run| aya::programs::ProgramInfo::from_pin(run.path().join("winseal_syscall")).unwrap().id())

@@ -130,3 +130,38 @@ fn old_parts_of_a_manifest_go_with_their_segments_and_not_otherwise() {
     ship_a_long_run(&scratch, &server);
     store.verify(&[&SIGNED[..], &["--checkpoint", "checkpoint"]].concat()).is("intact", &[]);
 }
+
+#[test]
+fn a_prune_of_a_second_folder_excuses_no_hole_in_the_first() {
+    let scratch = Scratch::default();
+    let server = Server::start(&scratch);
+    scratch.record(&["--segment-size", "256KiB"], "dd if=/dev/zero of=/dev/null bs=1 count=60000").success();
+    let withheld = scratch.log("log").segments().remove(1);
+    let (name, bytes) = (withheld.file_name().unwrap().to_str().unwrap(), std::fs::read(&withheld).unwrap());
+    std::fs::remove_file(&withheld).unwrap();
+    scratch.ship(&words(&server.agent_options(), &[]));
+    scratch.log("store").verify(&SIGNED).is("tampered", &["missing"]);
+
+    RawAgent::join(&scratch, &STORE[2..], "decoy", 9).store(name, &bytes[..2000]);
+    assert_eq!(prune(&scratch, &["--host", "decoy", "--max-host-size", "1"])["segments"], 1);
+    scratch.log("store").verify(&SIGNED).is("incomplete", &["missing_start"]);
+}
+
+#[test]
+fn nothing_is_pruned_on_the_word_of_another_key_or_a_damaged_manifest() {
+    let scratch = Scratch::default();
+    let other = scratch.make_ssh_keys();
+    let attempt = |options: &[&str]| scratch.run(&[&["prune", "--older-than", "1us"], &STORE[..], options].concat());
+    RawAgent::join(&scratch, &STORE[2..], "web", 1).store("a.wseg", b"bytes");
+    scratch.run(&[&["hold", "case"], &STORE[..]].concat()).success();
+    scratch.shell("cp -a store whole; printf X | dd of=store/manifest-00000000.wman bs=1 seek=$(($(stat -c %s store/*.wman) - 9)) conv=notrunc").success();
+    attempt(&[]).refusal(&["may have lost holds"]);
+
+    scratch.shell("rm -r store; mv whole store").success();
+    RawAgent::join(&scratch, &["--host-key", "agent.key"], "web", 1).store("b.wseg", b"bytes");
+    scratch
+        .run(&["hold", "case", "--release", "--dir", "store", "--host-key", "agent.key", "--former-key", "host.pub"])
+        .success();
+    attempt(&[]).refusal(&["--former-key"]);
+    assert!(attempt(&["--former-key", &other]).success().contains("removed 2 segments"));
+}

@@ -21,10 +21,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 pub use flushing::{FlushPolicy, Flushing};
 use rustix::process::Signal;
-use tracing::{info, warn};
+use tokio::time::sleep;
+use tracing::{error, info, warn};
 pub use vitals::Status;
 
 use crate::agent::journal::Destination;
@@ -41,7 +42,9 @@ use crate::proto::note::Close;
 use crate::ssh::client::Client;
 use crate::store::age_keys::Recipient;
 use crate::store::spool::{Bound, Spool};
-use crate::store::state::AgentFolder;
+use crate::store::state::{AgentFolder, PIN_FILE};
+
+const ORPHANS_TIME: Duration = Duration::from_secs(10);
 
 pub struct Options {
     pub folder: PathBuf,
@@ -77,15 +80,33 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
     let Premises { folder, pins, chain, destination, .. } = &premises;
     publish(&destination.vitals, &options)?;
 
+    if options.command.is_empty() {
+        tokio::select! {
+            made = wait_for_disk(&destination.spool) => made?,
+            _ = signals.next() => return Ok(0),
+        }
+    }
     let mut recorder = Recorder::start(probes, folder, pins.as_ref(), destination, &options)?;
     // Only now, and their probes run before ours, so that no call falls between the two.
     orphans.stop_recording();
     chain.announce(recorder.opening());
     let (close, status) = if options.command.is_empty() {
-        recorder.record_until(orphans.close(destination, &options.host_root)).await?;
-        snapshot::seal(&mut recorder, !options.selection.without_argv).await?;
-        info!("recording as {}, run {}", options.host, recorder.opening().run);
-        let stop = recorder.record_until(signals.next()).await?;
+        let closing = async {
+            tokio::select! {
+                biased;
+                _ = orphans.close(destination, &options.host_root, false) => None,
+                // A signal that came early gives them a little time, and then leaves them pinned.
+                stop = async { sleep(ORPHANS_TIME).await; signals.next().await } => Some(stop),
+            }
+        };
+        let stop = match recorder.record_until(closing).await? {
+            Some(stop) => stop,
+            None => {
+                snapshot::seal(&mut recorder, !options.selection.without_argv).await?;
+                info!("recording as {}, run {}", options.host, recorder.opening().run);
+                recorder.record_until(signals.next()).await?
+            }
+        };
         if stop.signal == Signal::USR1 {
             info!("the kernel goes on sealing; start the next agent now");
             return recorder.hand_over(stop.sender.unwrap_or_default()).map(|()| 0);
@@ -102,12 +123,17 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
 /// Closes what earlier agents left in the kernel, and starts nothing. Returns whether that worked.
 pub async fn unpin(options: Options, server: Option<Client>) -> Result<bool> {
     let mut signals = StopSignals::listen()?;
+    ensure!(
+        options.folder.join(PIN_FILE).exists() || !options.pin.as_deref().is_some_and(Pins::has_runs_in),
+        "no agent with --pin has used {}; give the --dir that it had",
+        options.folder.display()
+    );
     let (premises, orphans) = Premises::enter(&options, server).await?;
     if orphans.is_empty() {
         info!("no run is pinned");
     }
     orphans.stop_recording();
-    let all_closed = orphans.close(&premises.destination, &options.host_root).await;
+    let all_closed = orphans.close(&premises.destination, &options.host_root, true).await;
     premises.leave(&mut signals, &options).await;
     Ok(all_closed)
 }
@@ -126,10 +152,20 @@ impl Premises {
         let folder = AgentFolder::open(&options.folder)?;
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let chain = ChainState::read(&folder)?;
-        let orphans = pins.as_ref().map(|pins| Orphans::adopt(pins, folder.path(), &chain)).transpose()?;
+        let pin = options.pin.as_deref().map(std::fs::canonicalize).transpose()?;
+        if let Some(earlier) =
+            folder.pin_folder().filter(|earlier| Some(earlier) != pin.as_ref() && Pins::has_runs_in(earlier))
+        {
+            bail!(
+                "this folder's last run is still sealing in the kernel; give --pin {} to go on from it",
+                earlier.display()
+            );
+        }
         let remote = server.as_ref().map(|server| server.remote.to_string());
+        Spool::open(folder.path(), remote.clone(), options.spool)?.make_room_to_start()?;
+        pin.iter().try_for_each(|pin| folder.set_pin_folder(pin))?;
+        let orphans = pins.as_ref().map(|pins| Orphans::adopt(pins, folder.path(), &chain)).transpose()?;
         let spool = Arc::new(Spool::open(folder.path(), remote.clone(), options.spool)?);
-        spool.make_room(false)?;
         let vitals = Arc::new(Vitals::new(spool.clone(), remote, options.spool.max_bytes));
         let destination =
             Destination { folder: options.folder.clone(), segment_bytes: options.segment_bytes, spool, vitals };
@@ -151,6 +187,17 @@ impl Premises {
             warn!("cannot make room in the spool: {cause}");
         }
     }
+}
+
+/// Shipping goes on meanwhile, and each segment that it finishes makes room.
+async fn wait_for_disk(spool: &Spool) -> Result<()> {
+    if !spool.make_room_to_start()? {
+        error!("the disk is full, so no run can start; free some space");
+    }
+    while !spool.make_room_to_start()? {
+        sleep(scribe::FULL_DISK_RETRY).await;
+    }
+    Ok(())
 }
 
 fn publish(vitals: &Arc<Vitals>, options: &Options) -> Result<()> {

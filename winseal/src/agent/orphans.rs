@@ -52,11 +52,11 @@ impl Orphans {
         self.0.iter().for_each(|(_, sealer)| sealer.shared.set_recording(false));
     }
 
-    /// Returns whether all of them are closed now.
-    pub async fn close(self, destination: &Destination, host_root: &Path) -> bool {
+    /// Returns whether all of them are closed now. Unless in a hurry, it waits out a full disk.
+    pub async fn close(self, destination: &Destination, host_root: &Path, is_in_a_hurry: bool) -> bool {
         let mut all_closed = true;
         for (opening, sealer) in self.0 {
-            match close(&opening, sealer, destination, host_root).await {
+            match close(&opening, sealer, destination, host_root, is_in_a_hurry).await {
                 Ok(()) => info!("closed run {}, which the last agent left in the kernel", opening.run),
                 Err(cause) => {
                     error!("cannot close run {}, which the last agent left in the kernel: {cause:#}", opening.run);
@@ -69,7 +69,13 @@ impl Orphans {
 }
 
 /// The rest goes into a new segment, for the run's own auditors: the last one's key died with its agent.
-async fn close(opening: &Opening, sealer: Sealer, destination: &Destination, host_root: &Path) -> Result<()> {
+async fn close(
+    opening: &Opening,
+    sealer: Sealer,
+    destination: &Destination,
+    host_root: &Path,
+    is_in_a_hurry: bool,
+) -> Result<()> {
     let written = sealer.handover.written();
     if written.end != 0 {
         return Ok(sealer.unpin()?);
@@ -89,6 +95,7 @@ async fn close(opening: &Opening, sealer: Sealer, destination: &Destination, hos
         if by_pid.is_some() { "handed over on SIGUSR1" } else { "the agent died, and the next one closed the run" };
     let loss = LossWatch::new(journal.added(), destination.vitals.clone());
     let mut scribe = Scribe::new(sealer, journal, loss, Containers::new(host_root.to_owned()));
+    scribe.is_in_a_hurry = is_in_a_hurry;
     if scribe.journal.added().end == 0 {
         scribe.sealer.shared.publish_limit(scribe.sealer.handover.limit());
         scribe.begin_segment(&info)?;

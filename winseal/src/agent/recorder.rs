@@ -17,7 +17,7 @@ use crate::agent::flushing::Pacer;
 use crate::agent::journal::{Destination, Journal};
 use crate::agent::keyring::Keyring;
 use crate::agent::loss::LossWatch;
-use crate::agent::scribe::Scribe;
+use crate::agent::scribe::{FULL_DISK_RETRY, Scribe};
 use crate::agent::vitals::Vitals;
 use crate::kernel::clock::{Timer, WallClock};
 use crate::kernel::handover::Written;
@@ -30,7 +30,6 @@ use crate::store::spool::{Room, Spool};
 use crate::store::state::AgentFolder;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 /// A smaller change in the clocks' distance is noise in measuring it.
 const CLOCK_STEP_NS: u64 = 50_000;
 
@@ -58,7 +57,7 @@ enum Next {
 impl Recorder {
     /// Opens the run, loads its keys, and returns as soon as the probes record.
     pub fn start(
-        (probes, mut sealer): (Probes, Sealer),
+        (mut probes, mut sealer): (Probes, Sealer),
         folder: &AgentFolder,
         pins: Option<&Pins>,
         destination: &Destination,
@@ -66,6 +65,7 @@ impl Recorder {
     ) -> Result<Self> {
         let clock = WallClock::open();
         let info = run_info(options, &probes, clock.offset())?;
+        probes.attach(&mut sealer)?;
         let (keyring, journal) = Keyring::open_run(folder, options, &mut sealer, |opening, sealer| {
             let recipients = [&options.auditors[..], &options.readers].concat();
             let journal = Journal::create(opening, recipients, Written::default(), destination.clone())?;
@@ -87,11 +87,9 @@ impl Recorder {
         recorder.scribe.begin_segment(&recorder.info)?;
         recorder.scribe.heartbeat(0, recorder.info.clock_offset)?;
         recorder.scribe.sealer.shared.arm_loss_marker(true);
-        ensure!(recorder.scribe.write()?, "the disk is full");
         recorder.round()?;
         recorder.vitals.begin_run(recorder.opening());
         recorder.report()?;
-        recorder.probes.attach(&mut recorder.scribe.sealer)?;
         recorder.scribe.sealer.shared.set_recording(true);
         Ok(recorder)
     }

@@ -16,6 +16,7 @@ use crate::kernel::frame::first_header;
 use crate::proto::note::{Close, Note, RunInfo};
 use crate::store;
 
+pub const FULL_DISK_RETRY: Duration = Duration::from_millis(100);
 const LAST_LOOKUP_TIME: Duration = Duration::from_secs(1);
 /// How long closing waits for any one thing.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -30,6 +31,8 @@ pub struct Scribe {
     pub unsealed: VecDeque<Note>,
     /// A heartbeat's number, until every lower number is written.
     held_heartbeat: Option<u64>,
+    /// Whether closing gives up when the disk stays full.
+    pub is_in_a_hurry: bool,
     pub sync: JoinSet<Result<Synced, store::Error>>,
 }
 
@@ -42,6 +45,7 @@ impl Scribe {
             containers,
             unsealed: VecDeque::new(),
             held_heartbeat: None,
+            is_in_a_hurry: true,
             sync: JoinSet::new(),
         }
     }
@@ -223,7 +227,8 @@ impl Scribe {
     async fn write_patiently(&mut self) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         while !self.write()? {
-            ensure!(pause_until(deadline).await, NO_ROOM);
+            ensure!(Instant::now() < deadline || !self.is_in_a_hurry, NO_ROOM);
+            sleep(FULL_DISK_RETRY).await;
             // Which may remove a shipped segment.
             self.start_sync();
             self.finish_syncs().await?;

@@ -42,7 +42,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<u8> {
     require_store(&args.store.dir)?;
     args.name.iter().try_for_each(|name| change(name, args))?;
-    let holds: Vec<_> = holds_in(&store_listing(&args.store.dir)?).collect();
+    let holds: Vec<_> = holds_in(&store_listing(&args.store.dir, &Default::default())?).collect();
     if args.json { print_json(&holds) } else { print(&holds_table(&holds)) }.map(|()| 0)
 }
 
@@ -65,9 +65,9 @@ fn change(name: &str, args: &Args) -> Result<()> {
     };
     ensure!(hosts.split('\n').all(|host| is_pattern(&host)), "--host takes one name or pattern; repeat it for several");
 
-    let vault = args.store.open()?;
+    let (vault, server_keys) = args.store.open()?;
     let _lock = vault.lock_retention()?;
-    let is_placed = store_listing(&vault.path)?.holds.contains_key(name);
+    let is_placed = store_listing(&vault.path, &server_keys)?.holds.contains_key(name);
     let entry = if args.release {
         ensure!(is_placed, "there is no hold named {name}; `winseal hold --dir DIR` lists them");
         Entry::Release { name }

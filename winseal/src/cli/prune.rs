@@ -11,6 +11,7 @@ use crate::cli::store::OperatorArgs;
 use crate::cli::units;
 use crate::proto::text::{counted, human_size};
 use crate::server::prune::{Plan, Policy};
+use crate::ssh::manifest_key::ServerKeys;
 use crate::store::now;
 use crate::store::vault::require_store;
 
@@ -35,6 +36,9 @@ pub struct Args {
     /// Only these hosts; * and ? match anything. Repeat for several
     #[arg(long, value_name = "PATTERN")]
     host: Vec<String>,
+    /// Go on although the store's manifest is damaged, once you have checked that no hold was lost
+    #[arg(long)]
+    despite_damage: bool,
     /// Say what would go, and change nothing. It needs no key
     #[arg(long, short = 'n')]
     dry_run: bool,
@@ -44,9 +48,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let (policy, dir) = (args.policy(), &args.store.dir);
+    let dir = &args.store.dir;
     require_store(dir)?;
-    let vault = (!args.dry_run).then(|| args.store.open()).transpose()?;
+    let (vault, server_keys) = (!args.dry_run).then(|| args.store.open()).transpose()?.unzip();
+    let policy = args.policy(server_keys.unwrap_or_default());
     let _lock = vault.as_ref().map(|vault| vault.lock_retention()).transpose()?;
     let plan = Plan::make(dir, &policy)?;
     vault.iter().try_for_each(|vault| plan.carry_out(vault, &policy))?;
@@ -75,7 +80,7 @@ pub fn run(args: &Args) -> Result<u8> {
 }
 
 impl Args {
-    fn policy(&self) -> Policy {
+    fn policy(&self, server_keys: ServerKeys) -> Policy {
         let ago = |age: Duration| now().saturating_sub(age.as_nanos() as i64);
         let words = [
             self.older_than.map(|age| format!("older than {}", units::duration_text(age))),
@@ -88,6 +93,8 @@ impl Args {
             max_bytes_a_host: self.max_host_size,
             keep_since: self.keep.map(ago),
             hosts: self.host.clone(),
+            server_keys,
+            despite_damage: self.despite_damage,
             words: words.into_iter().flatten().collect::<Vec<_>>().join(", "),
         }
     }

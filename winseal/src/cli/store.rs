@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 
 use crate::cli::units;
 use crate::server::prune::store_listing;
-use crate::ssh::manifest_key::signer_for;
+use crate::ssh::keys::public_line_of;
+use crate::ssh::manifest_key::{ServerKeys, signer_for};
 use crate::store::vault::{DEFAULT_KEY_FILE, Quotas, Vault, require_store};
 
 #[derive(clap::Args)]
@@ -28,6 +29,9 @@ pub struct OperatorArgs {
     /// The server's private key, which signs the change [default: DIR/server.key, which `receive` makes]
     #[arg(long, value_name = "FILE")]
     host_key: Option<PathBuf>,
+    /// The public key of one that the server had before, or a file of them. Repeat for several
+    #[arg(long, value_name = "KEY|FILE")]
+    former_key: Vec<String>,
 }
 
 impl QuotaArgs {
@@ -50,21 +54,23 @@ impl QuotaArgs {
 }
 
 impl OperatorArgs {
-    pub fn open(&self) -> Result<Arc<Vault>> {
+    /// Also returns the keys that may have signed the store's manifests.
+    pub fn open(&self) -> Result<(Arc<Vault>, ServerKeys)> {
         require_store(&self.dir)?;
         let key = self.host_key.clone().unwrap_or_else(|| self.dir.join(DEFAULT_KEY_FILE));
         ensure!(
             self.host_key.is_some() || key.exists(),
             "the manifest must be signed; give --host-key as for `winseal serve`"
         );
-        let signer = signer_for(&key)?;
+        let (signer, mut server_keys) = (signer_for(&key)?, ServerKeys::default());
+        self.former_key.iter().chain([&public_line_of(&key)?]).try_for_each(|key| server_keys.add(key))?;
         ensure!(
-            store_listing(&self.dir)?.signers.iter().any(|(known, _)| *known == signer.key()),
+            store_listing(&self.dir, &ServerKeys::default())?.signers.iter().any(|(known, _)| *known == signer.key()),
             "{} has never signed for this store, and auditors would not trust it; give the server's own --host-key",
             key.display()
         );
         // Files that root made would lock the server out of its own manifest.
         crate::kernel::become_owner_of(&self.dir)?;
-        Ok(Vault::open(&self.dir, signer, Quotas::default())?)
+        Ok((Vault::open(&self.dir, signer, Quotas::default())?, server_keys))
     }
 }

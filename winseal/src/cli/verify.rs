@@ -30,11 +30,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
+    let request = args.log.request(args.live)?;
     if let Some(path) = args.save_checkpoint.as_ref().filter(|path| path.metadata().is_ok_and(|file| file.len() > 0)) {
         let is_checkpoint = Checkpoint::parse(text_file::entries(&text_file::read(path)?)).is_ok();
         ensure!(is_checkpoint, "{} is not a checkpoint, and would be overwritten; choose another path", path.display());
     }
-    let report = inspect::verify(&args.log.request(args.live)?, None)?;
+    let report = inspect::verify(&request, None)?;
     if args.json { print_json(&report) } else { print(&report.to_string()) }?;
     args.save_checkpoint.iter().try_for_each(|path| save_checkpoint(path, &report))?;
     Ok(report.verdict.exit_code())

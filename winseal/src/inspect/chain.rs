@@ -89,12 +89,20 @@ impl ChainCheck<'_> {
 
     fn allow_for_backlog(&self, position: usize, finding: Finding) -> Finding {
         let opening = &self.runs[position].opening;
-        let is_absent = !self.runs.iter().any(|run| run.digest == opening.predecessor);
-        match is_absent && self.account.awaited(&run_name(opening.run - 1, &opening.predecessor), 0..u64::MAX) > 0 {
-            true => {
-                Finding::new(Verdict::Incomplete, Kind::Backlog, "the server has not received the run before it yet")
-            }
-            false => finding,
+        if self.runs.iter().any(|run| run.digest == opening.predecessor) {
+            return finding;
+        }
+        let pruned = self.account.retention.max(self.account.claimed_retention);
+        if self.account.awaited(&run_name(opening.run - 1, &opening.predecessor), 0..u64::MAX) > 0 {
+            Finding::new(Verdict::Incomplete, Kind::Backlog, "the server has not received the run before it yet")
+        } else if pruned.is_some_and(|pruned| pruned.kept_from > (opening.run - 1, 0)) {
+            Finding::new(
+                Verdict::Incomplete,
+                Kind::MissingStart,
+                "the run before it is past retention, and its opening is not here",
+            )
+        } else {
+            finding
         }
     }
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::inspect::catalog::{Catalog, SegmentCopy, shown};
+use crate::inspect::catalog::{Catalog, RunFiles, SegmentCopy, shown};
 use crate::inspect::verify::Request;
 use crate::proto::Digest;
 use crate::proto::checkpoint::{Checkpoint, Point};
@@ -80,10 +80,11 @@ impl Custody {
             let findings = kept.check_files(&files[*position], &longest, recent);
             custody.findings.extend(findings.into_iter().map(|finding| (Some(*position), finding)));
         }
+        custody.check_names(catalog);
         custody.check_hosts(recent);
 
         let is_store = |kept: &Kept| kept.listing.subject == STORE_SUBJECT;
-        let servers = || catalog.folders.iter().filter(|folder| folder.keeper == Keeper::Server);
+        let servers = || catalog.folders.iter().filter(|folder| folder.keeper == Keeper::Server || folder.has_manifest);
         let has_store = custody.folders.values().any(is_store);
         let is_by_host =
             !has_store && servers().count() > 0 && servers().all(|folder| request.paths.contains(&folder.path));
@@ -99,6 +100,9 @@ impl Custody {
                 .map(|(position, _)| *position);
             if holder.is_none() && is_by_host {
                 custody.checkpoint.0.insert(point.clone());
+                continue;
+            }
+            if holder.is_some_and(|holder| custody.folders[&holder].has_pruned_past(point, catalog)) {
                 continue;
             }
             let subject = if point.subject == STORE_SUBJECT { "the store" } else { &point.subject };
@@ -120,10 +124,26 @@ impl Custody {
     }
 
     /// `holders` are the folders that have some of the chain.
-    pub fn account(&self, chain: &Digest, holders: &BTreeSet<usize>) -> Account<'_> {
-        let mut account = Account::default();
-        for kept in holders.iter().filter_map(|folder| self.folders.get(folder)) {
-            let retention = if kept.is_trusted { &mut account.retention } else { &mut account.claimed_retention };
+    pub fn account(&self, chain: &Digest, runs: &[&RunFiles], holders: &BTreeSet<usize>) -> Account<'_> {
+        let (mut account, holders) =
+            (Account::default(), || holders.iter().filter_map(|folder| self.folders.get(folder)));
+        let numbers: BTreeMap<String, u64> = runs.iter().map(|run| (run.opening.name(), run.opening.run)).collect();
+        let oldest_in = |kept: &Kept| {
+            let unpruned = kept.listing.segments.iter().filter(|(_, listed)| !listed.is_pruned && listed.len > 0);
+            unpruned
+                .filter_map(|(name, _)| {
+                    split_segment_name(name).and_then(|(run, index)| Some((*numbers.get(run)?, index)))
+                })
+                .min()
+        };
+        for kept in holders() {
+            // A host can make a second folder, and have that pruned up to any segment that it names.
+            let oldest_elsewhere =
+                holders().filter(|other| other.listing.subject != kept.listing.subject).filter_map(oldest_in).min();
+            let is_start = oldest_elsewhere
+                .is_none_or(|oldest| kept.listing.retention.get(chain).is_none_or(|pruned| pruned.kept_from <= oldest));
+            let retention =
+                if kept.is_trusted && is_start { &mut account.retention } else { &mut account.claimed_retention };
             *retention = kept.listing.retention.get(chain).max(*retention);
             account.awaited.extend(&kept.awaited);
             account.last_arrival = account.last_arrival.max(kept.listing.last_arrival);
@@ -199,13 +219,7 @@ impl Custody {
                 }
             }
         }
-        let mut by_key: BTreeMap<&[u8; 32], Certifier> = BTreeMap::new();
-        for (key, certificate) in &listing.signers {
-            if by_key.get(key) != Some(&Certifier::Trusted) {
-                by_key.insert(key, request.server_keys.certifier(key, certificate));
-            }
-        }
-        for certifier in by_key.into_values().filter(|certifier| *certifier != Certifier::Trusted) {
+        for certifier in request.server_keys.strangers(&listing.signers) {
             is_trusted = false;
             match certifier {
                 Certifier::Other(key) if !request.server_keys.is_empty() => report(
@@ -221,15 +235,10 @@ impl Custody {
             }
         }
         if is_trusted {
-            // What the checkpoint saw has been pruned since, in the open.
-            unmet.retain(|point| {
-                point.subject != listing.subject || point.mark.part >= listing.trimmed_to.min(listing.first_part)
-            });
-            self.checkpoint.0.insert(Point {
-                subject: listing.subject.clone(),
-                mark: listing.end.mark,
-                hash: listing.end.hash,
-            });
+            let arrived = listing.segments.iter().filter(|(name, listed)| listed.len > 0 && id_of(name).is_some());
+            let newest = arrived.max_by_key(|(_, listed)| listed.first).map_or("-", |(name, _)| name).to_owned();
+            let Cursor { mark, hash, .. } = listing.synced;
+            self.checkpoint.0.insert(Point { subject: listing.subject.clone(), mark, hash, newest });
         }
         self.folders.insert(
             position,
@@ -238,7 +247,34 @@ impl Custody {
         Ok(())
     }
 
+    /// Only a segment that is whole has a digest. Any other could be swapped for a longer one.
+    fn check_names(&mut self, catalog: &Catalog) {
+        for run in catalog.chains.values().flat_map(BTreeMap::values) {
+            let run_name = run.opening.name();
+            for (index, copy) in
+                run.segments.iter().flat_map(|(index, copies)| copies.iter().map(move |copy| (*index, copy)))
+            {
+                let name = copy.path.file_name().unwrap_or_default().to_string_lossy();
+                let is_listed =
+                    self.folders.get(&copy.folder).is_some_and(|kept| kept.listing.segments.contains_key(&*name));
+                if is_listed && split_segment_name(&name).is_some_and(|named| named != (&run_name, index)) {
+                    let message =
+                        format!("{} holds another segment than its name in the manifest says", shown(&copy.path));
+                    self.findings.push((Some(copy.folder), Finding::new(Verdict::Tampered, Kind::Altered, message)));
+                }
+            }
+        }
+    }
+
     fn check_hosts(&mut self, recent: Option<i64>) {
+        let stores: Vec<&Kept> = self.folders.values().filter(|kept| kept.listing.subject == STORE_SUBJECT).collect();
+        for (position, Kept { listing, path, .. }) in self.folders.iter().filter(|(_, kept)| kept.is_trusted) {
+            let is_enrolled = stores.iter().any(|store| store.listing.nodes.contains_key(&listing.subject));
+            if !stores.is_empty() && listing.subject != STORE_SUBJECT && !is_enrolled {
+                let message = format!("{} is not in the store's manifest, which may have been cut", shown(path));
+                self.findings.push((Some(*position), Finding::new(Verdict::Incomplete, Kind::Unlisted, message)));
+            }
+        }
         let present: BTreeSet<&str> = self.folders.values().map(|kept| kept.listing.subject.as_str()).collect();
         for store in self.folders.values() {
             let nodes = &store.listing.nodes;
@@ -266,6 +302,21 @@ impl Custody {
 }
 
 impl Kept {
+    /// Whether all that a checkpoint saw has been pruned since, in a way that the verdict shows.
+    fn has_pruned_past(&self, point: &Point, catalog: &Catalog) -> bool {
+        let Listing { subject, trimmed_to, first_part, retention, .. } = &self.listing;
+        let is_pruned = |(run_name, index): (&str, u64)| {
+            retention.iter().any(|(chain, pruned)| {
+                let mut runs = catalog.chains.get(chain).into_iter().flat_map(BTreeMap::values);
+                runs.any(|run| run.opening.name() == run_name && pruned.kept_from > (run.opening.run, index))
+            })
+        };
+        self.is_trusted
+            && subject != STORE_SUBJECT
+            && point.mark.part < *trimmed_to.min(first_part)
+            && split_segment_name(&point.newest).is_none_or(is_pruned)
+    }
+
     fn check_files(
         &mut self,
         files: &BTreeMap<String, u64>,
@@ -297,7 +348,7 @@ impl Kept {
                 // Segments that are no backlog are created in order.
                 let was_created =
                     found.is_none() && listed.owed == 0 && listed.begun.is_some_and(|begun| begun < horizon);
-                let is_certain = is_whole && (is_settled(listed) || was_created);
+                let is_certain = is_whole && (is_settled(listed) || was_created) || listed.last.mark <= self.horizon;
                 if is_certain || recent.is_none_or(|recent| listed.last.time < recent) {
                     let how = if found.is_none() { "is not here" } else { "is cut short" };
                     findings.push(

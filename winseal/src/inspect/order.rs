@@ -52,9 +52,7 @@ impl Reorder {
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
         match self.waiting.entry(header.seq) {
-            Entry::Vacant(place) if header.seq > self.next => {
-                _ = place.insert(Waiting(*header, body.into(), received))
-            }
+            Entry::Vacant(place) if header.seq > self.next => _ = place.insert(Waiting(*header, body.into(), received)),
             // Only a finding explains a number that is late or taken, but the event is still evidence.
             _ => self.emit(header, body, received, sink)?,
         }

@@ -105,10 +105,12 @@ pub fn check_run(
             let is_start = !position.follows_records && first_with_records.is_none();
             checker.ledger.begin_segment(absence(files, due..*index, is_start, position.account));
         }
-        let is_awaited =
-            !segment.has_end_mark && position.account.awaited(&opening.name(), *index..index.saturating_add(1)) > 0;
+        // A copy of it may have been made before it was whole, and the server's pruned since.
+        let pruned = position.account.retention.max(position.account.claimed_retention);
+        let may_be_short = pruned.is_some_and(|pruned| pruned.kept_from > (opening.run, *index))
+            || position.account.awaited(&opening.name(), *index..index.saturating_add(1)) > 0;
         if segment.has_records || due == *index {
-            due = index.saturating_add((!is_awaited).into());
+            due = index.saturating_add((segment.has_end_mark || !may_be_short).into());
         }
         first_with_records = first_with_records.or(segment.has_records.then_some(*index));
         unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
@@ -187,6 +189,10 @@ struct Checker<'a, 's> {
 impl Checker<'_, '_> {
     fn take_segment(&mut self, segment: Segment, mut keys: Option<&mut RunKeys>) -> Result<()> {
         self.saw_damage |= !segment.damage.is_empty();
+        if let Some(path) = segment.left_unread {
+            let message = format!("{path} and any further copies were not read: one segment has too many that differ");
+            self.ledger.report(Finding::new(Verdict::Incomplete, Kind::Unreadable, message));
+        }
         for path in segment.altered {
             self.ledger.report(Finding::new(
                 Verdict::Tampered,

@@ -15,6 +15,9 @@ use crate::proto::sha256;
 use crate::store::age_keys::Identities;
 use crate::store::folders::read_start;
 
+/// With a limit on their size together, this bounds what a host can make a verifier hold.
+const MAX_DISTINCT_COPIES: usize = 32;
+
 #[derive(Default)]
 pub struct Segment {
     pub blocks: Vec<Block>,
@@ -23,6 +26,7 @@ pub struct Segment {
     pub divergence: Option<String>,
     /// The copies that are not what their server's manifest lists.
     pub altered: Vec<String>,
+    pub left_unread: Option<String>,
     pub has_end_mark: bool,
     /// Whether it has blocks of records, sound or not.
     pub has_records: bool,
@@ -84,7 +88,15 @@ impl Segment {
         let mut segment = Self::default();
         let mut distinct: Vec<Loaded> = Vec::new();
         let mut longest = [0; 2];
+        let mut copies: Vec<&SegmentCopy> = copies.iter().collect();
+        copies.sort_by_key(|copy| copy.path.file_name().map(std::ffi::OsStr::len));
         for copy in copies {
+            if distinct.len() == MAX_DISTINCT_COPIES
+                || distinct.iter().map(|known| known.bytes.len()).sum::<usize>() > MAX_SEGMENT_BYTES
+            {
+                segment.left_unread = Some(shown(&copy.path));
+                break;
+            }
             // One byte more shows a file that is too long as damaged.
             let bytes = read_start(&copy.path, MAX_SEGMENT_BYTES + 1)?;
             longest[usize::from(copy.on_server)] = longest[usize::from(copy.on_server)].max(bytes.len() as u64);

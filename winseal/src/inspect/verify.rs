@@ -49,7 +49,7 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
     for (id, runs) in chains {
         let mut outcomes: Vec<RunOutcome> = Vec::new();
         let holders: BTreeSet<usize> = runs.iter().flat_map(|run| &run.folders).copied().collect();
-        let (account, mut follows_records) = (custody.account(id, &holders), false);
+        let (account, mut follows_records) = (custody.account(id, &runs, &holders), false);
         for run in &runs {
             // By number, which the newest run shares with any start that was aborted before it.
             let is_newest = runs.last().is_some_and(|last| last.opening.run == run.opening.run);

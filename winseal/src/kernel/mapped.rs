@@ -51,6 +51,10 @@ impl<T> Mapped<T> {
         }
     }
 
+    pub fn wipe(&self) {
+        self.words().iter().for_each(|word| word.store(0, Relaxed));
+    }
+
     /// Copies bytes out, from a word's boundary.
     pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
         self.words()[offset / 8..].iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).take(len).collect()

@@ -38,6 +38,14 @@ impl Pins {
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 
+    pub fn has_runs_in(path: &Path) -> bool {
+        path.read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|entry| entry.file_name().to_string_lossy().starts_with(RUN_PREFIX))
+    }
+
     /// Oldest first.
     pub fn runs(&self) -> Result<Vec<RunPins>, Error> {
         let mut runs = Vec::new();
@@ -72,9 +80,11 @@ impl RunPins {
         self.0.join(name)
     }
 
-    /// `first` goes before the rest, so that what a kill leaves is not taken for a run.
-    pub(super) fn remove(&self, first: &str) -> Result<(), Error> {
-        fs::remove_file(self.path(first)).ok();
+    pub(super) fn remove_one(&self, name: &str) -> Result<(), Error> {
+        fs::remove_file(self.path(name)).map_err(unusable(&self.0))
+    }
+
+    pub(super) fn remove(&self) -> Result<(), Error> {
         fs::remove_dir_all(&self.0).map_err(unusable(&self.0))
     }
 }

@@ -66,7 +66,7 @@ impl Probes {
             let program = program::<BtfTracePoint>(&mut self.ebpf, name);
             let link =
                 program.attach().and_then(|id| program.take_link(id)).map_err(Error::during("attach a probe"))?;
-            sealer.keep_attached(name, link.into())?;
+            sealer.keep_attached(name, link.into());
         }
         Ok(())
     }

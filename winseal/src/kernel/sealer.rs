@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use aya::programs::links::FdLink;
-use winseal_common::maps::{KEY_SLOTS, LOSS_CACHE, NOTE_CACHE};
+use winseal_common::maps::{KEY_SLOTS, KeySlot, LOSS_CACHE, NOTE_CACHE};
 use winseal_common::record::MAX_BODY_BYTES;
 
 use crate::kernel::handover::{Handover, Written};
@@ -31,7 +31,7 @@ pub struct Sealer {
     ring: Ring,
     objects: Objects,
     /// The links that are not pinned.
-    links: Vec<FdLink>,
+    links: Vec<(&'static str, FdLink)>,
     pins: Option<RunPins>,
 }
 
@@ -56,7 +56,9 @@ impl Sealer {
     /// Takes over from an agent that is gone. What it was still pinning or unpinning is removed.
     pub fn adopt(pins: RunPins) -> Result<Option<Self>, Error> {
         let Some(handover) = pins.get(HANDOVER)? else {
-            return pins.remove(HANDOVER).map(|()| None);
+            let keys = pins.get("KEYS")?.and_then(|keys| Mapped::<KeySlot>::new(keys.as_fd(), KEY_SLOTS).ok());
+            keys.iter().for_each(Mapped::wipe);
+            return pins.remove().map(|()| None);
         };
         let handover = Handover::open(handover)?;
         let mut objects = Objects::new();
@@ -71,24 +73,25 @@ impl Sealer {
     /// From here on the run outlives this process, until [`Self::unpin`].
     pub fn pin(&mut self, pins: RunPins) -> Result<(), Error> {
         self.objects.iter().try_for_each(|(name, object)| pins.pin(name, object.as_fd()))?;
+        for (name, link) in self.links.drain(..) {
+            link.pin(pins.path(&format!("{name}_link"))).map_err(Error::during("pin a probe"))?;
+        }
         pins.pin(HANDOVER, self.handover.map())?;
         self.pins = Some(pins);
         Ok(())
     }
 
-    pub(super) fn keep_attached(&mut self, name: &str, link: FdLink) -> Result<(), Error> {
-        match &self.pins {
-            Some(pins) => drop(link.pin(pins.path(&format!("{name}_link"))).map_err(Error::during("pin a probe"))?),
-            None => self.links.push(link),
-        }
-        Ok(())
+    pub(super) fn keep_attached(&mut self, name: &'static str, link: FdLink) {
+        self.links.push((name, link));
     }
 
     /// Ends the run in the kernel, pinned or not.
     pub fn unpin(mut self) -> Result<(), Error> {
         let pins = self.pins.take();
+        // First, so that a kill leaves no run to adopt whose keys are wiped.
+        pins.iter().try_for_each(|pins| pins.remove_one(HANDOVER))?;
         drop(self);
-        pins.map_or(Ok(()), |pins| pins.remove(HANDOVER))
+        pins.map_or(Ok(()), |pins| pins.remove())
     }
 
     /// Hands out the next flushed cache, if there is one.
@@ -208,7 +211,7 @@ impl Drop for Sealer {
             self.shared.set_recording(false);
             self.shared.publish_limit(0);
             self.links.clear();
-            self.shared.wipe_keys();
+            self.shared.keys.wipe();
         }
     }
 }

@@ -144,8 +144,4 @@ impl Shared {
     pub(super) fn empty(&self, index: u32) {
         cache!(self, index, used).store(0, SeqCst);
     }
-
-    pub(super) fn wipe_keys(&self) {
-        self.keys.words().iter().for_each(|word| word.store(0, Relaxed));
-    }
 }

@@ -16,6 +16,8 @@ pub struct Point {
     pub subject: String,
     pub mark: Mark,
     pub hash: Digest,
+    /// The last segment that had arrived, or `-`. Once the mark is trimmed away, a prune must cover this.
+    pub newest: String,
 }
 
 impl Checkpoint {
@@ -35,22 +37,32 @@ impl Checkpoint {
     }
 
     pub fn of<'a>(&'a self, subject: &'a str) -> impl Iterator<Item = &'a Point> {
-        let first = Point { subject: subject.to_owned(), mark: Mark::default(), hash: Digest::default() };
+        let first = Point {
+            subject: subject.to_owned(),
+            mark: Mark::default(),
+            hash: Digest::default(),
+            newest: String::new(),
+        };
         self.0.range(first..).take_while(move |point| point.subject == subject)
     }
 }
 
 fn parse_point(line: &str) -> Option<Point> {
-    let [subject, part, offset, hash] = line.split_whitespace().collect::<Vec<_>>().try_into().ok()?;
+    let [subject, part, offset, hash, newest] = line.split_whitespace().collect::<Vec<_>>().try_into().ok()?;
     let mark = Mark { part: part.parse().ok()?, offset: offset.parse().ok()? };
-    Some(Point { subject: subject.to_owned(), mark, hash: hex::decode(hash).ok()?.try_into().ok()? })
+    Some(Point {
+        subject: subject.to_owned(),
+        mark,
+        hash: hex::decode(hash).ok()?.try_into().ok()?,
+        newest: newest.to_owned(),
+    })
 }
 
 impl fmt::Display for Checkpoint {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         writeln!(output, "{TITLE}, manifests: {}", self.0.len())?;
-        self.0.iter().try_for_each(|Point { subject, mark, hash }| {
-            writeln!(output, "{subject} {} {} {}", mark.part, mark.offset, hex::encode(hash))
+        self.0.iter().try_for_each(|Point { subject, mark, hash, newest }| {
+            writeln!(output, "{subject} {} {} {} {newest}", mark.part, mark.offset, hex::encode(hash))
         })
     }
 }

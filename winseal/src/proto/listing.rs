@@ -12,6 +12,8 @@ pub struct Listing {
     pub signers: BTreeSet<([u8; 32], String)>,
     /// After the last sound record.
     pub end: Cursor,
+    /// After the last record of a kind that a power cut does not undo.
+    pub synced: Cursor,
     pub first_part: u64,
     pub trimmed_to: u64,
     flaws: Vec<Flaw>,
@@ -105,6 +107,9 @@ impl Listing {
                     self.flaws.push(Flaw::Break(number));
                 }
                 self.subject = subject.to_owned();
+            }
+            if !matches!(entry, Entry::Connected { .. } | Entry::Begun { .. }) {
+                self.synced = cursor.clone();
             }
             self.take(Moment { mark: cursor.mark, time }, entry);
             visit(cursor, time, entry);

@@ -1,6 +1,6 @@
 //! Copies a store to a bucket and back. No object is ever written twice.
 //!
-//! A file that may still grow is stored as `NAME.LENGTH`, and the longest of those is restored.
+//! A file that may still grow is stored as `NAME.LENGTH`.
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
@@ -14,7 +14,7 @@ use crate::proto::listing::Listing;
 use crate::proto::manifest::{part_name, part_number};
 use crate::proto::segment::{MAX_SEGMENT_BYTES, OPENING_EXTENSION};
 use crate::proto::text::is_plain_name;
-use crate::proto::wire::is_segment_name;
+use crate::proto::wire::{is_segment_name, name_of_copy};
 use crate::proto::{Digest, sha256};
 use crate::s3::Bucket;
 use crate::server::prune::is_named;
@@ -41,6 +41,13 @@ struct Upload {
     path: PathBuf,
     len: u64,
     digest: Option<Digest>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Version {
+    is_whole: bool,
+    len: u64,
+    key: String,
 }
 
 enum Moved {
@@ -112,7 +119,7 @@ fn is_small_file(name: &str) -> bool {
 
 /// With only some hosts, the store's manifest is left out: it would call the others vanished.
 pub async fn restore(target: &Path, hosts: &[String], bucket: &Bucket) -> Result<Transfer> {
-    let mut longest: BTreeMap<PathBuf, (u64, String)> = BTreeMap::new();
+    let mut files: BTreeMap<PathBuf, Vec<Version>> = BTreeMap::new();
     for (key, len) in bucket.list("").await? {
         let (folder, name) = key.split_once('/').unwrap_or(("", &key));
         let name = name.strip_suffix(&format!(".{len}")).unwrap_or(name);
@@ -124,17 +131,17 @@ pub async fn restore(target: &Path, hosts: &[String], bucket: &Bucket) -> Result
             _ => host_of(folder).is_some() && (hosts.is_empty() || is_named(hosts, folder)),
         };
         if is_ours && is_wanted && (1..=MAX_SEGMENT_BYTES as u64).contains(&len) {
-            let known = longest.entry(target.join(folder).join(name)).or_default();
-            *known = (len, key.clone()).max(std::mem::take(known));
+            let version = Version { is_whole: key.ends_with(name), len, key: key.clone() };
+            files.entry(target.join(folder).join(name)).or_default().push(version);
         }
     }
     ensure!(
-        !longest.is_empty(),
+        !files.is_empty(),
         "no archived log{} is there; check the prefix",
         if hosts.is_empty() { "" } else { " of such a host" }
     );
     let mut transfer = Transfer::default();
-    transfer.count(longest.iter().map(|(path, (len, key))| get(path, key, *len, bucket))).await?;
+    transfer.count(files.into_iter().map(|(path, versions)| get_all(path, versions, bucket))).await?;
     Ok(transfer)
 }
 
@@ -156,6 +163,22 @@ async fn put(upload: Upload, archived: &BTreeMap<String, u64>, bucket: &Bucket) 
     }
     bucket.put(&key, bytes).await?;
     Ok(Moved::Bytes(len))
+}
+
+/// A host can use a name again once it is pruned. What it sends then must not hide the original, so
+/// each version of a segment that is not the start of the best one is restored beside it.
+async fn get_all(path: PathBuf, mut versions: Vec<Version>, bucket: &Bucket) -> Result<Moved> {
+    versions.sort();
+    let best = versions.pop().expect("each file has one");
+    let moved = get(&path, &best.key, best.len, bucket).await?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    for Version { key, len, .. } in versions.iter().filter(|_| is_segment_name(&name)) {
+        let (bytes, beside) = (bucket.get(key, *len).await?, path.with_file_name(name_of_copy(&name, *len as u32)));
+        if read_start(&path, bytes.len())? != bytes && !beside.exists() {
+            create_whole(&beside, &bytes, false)?;
+        }
+    }
+    Ok(moved)
 }
 
 /// A file from an earlier restore is extended, and never changed.

@@ -13,6 +13,7 @@ use crate::proto::listing::{Flaw, Hold, Listed, Listing};
 use crate::proto::manifest::{Entry, part_name};
 use crate::proto::segment::{SegmentHeader, split_segment_name};
 use crate::proto::text::matches_pattern;
+use crate::ssh::manifest_key::{Certifier, ServerKeys};
 use crate::store::segment_file::{keep_opening, read_header};
 use crate::store::vault::{Vault, host_of, node_folders};
 use crate::store::{files_in, manifest, now, remove_file};
@@ -30,6 +31,9 @@ pub struct Policy {
     pub keep_since: Option<i64>,
     /// Patterns. With none, every host.
     pub hosts: Vec<String>,
+    /// The keys that the server has had. With none, as in a dry run, nobody asks who signed.
+    pub server_keys: ServerKeys,
+    pub despite_damage: bool,
     /// The options, for the manifest.
     pub words: String,
 }
@@ -70,11 +74,16 @@ struct Candidate {
 
 impl Plan {
     pub fn make(store: &Path, policy: &Policy) -> Result<Self> {
-        let holds = store_listing(store)?.holds;
+        let listing = store_listing(store, &policy.server_keys)?;
+        ensure!(
+            policy.despite_damage || listing.flaws().next().is_none(),
+            "the store's manifest is damaged, and may have lost holds; check `winseal hold --dir DIR`, place any that are missing, and add --despite-damage"
+        );
+        let holds = listing.holds;
         let is_selected = |folder: &String| policy.hosts.is_empty() || is_named(&policy.hosts, folder);
         let mut folders = Vec::new();
         for folder in node_folders(store)?.into_iter().filter(is_selected) {
-            folders.push(FolderPlan::read(store, folder)?);
+            folders.push(FolderPlan::read(store, folder, &policy.server_keys)?);
         }
         ensure!(policy.hosts.is_empty() || !folders.is_empty(), "no host matches --host; `winseal ls` lists them");
 
@@ -106,13 +115,27 @@ impl Plan {
     }
 }
 
-/// The store's own manifest, which has the holds. Nothing may be removed on the word of a flawed one.
-pub fn store_listing(store: &Path) -> Result<Listing> {
+/// The store's own manifest, which has the holds.
+pub fn store_listing(store: &Path, server_keys: &ServerKeys) -> Result<Listing> {
     let listing = manifest::read(store, |_, _, _| {})?.context("the store has no manifest")?;
-    if listing.flaws().any(|flaw| !matches!(flaw, Flaw::Damaged(_))) {
-        bail!("the manifest in {} was changed, so its holds cannot be trusted; run `winseal verify`", store.display());
+    match objection_to(&listing, server_keys) {
+        Some(objection) => bail!("{}: {objection}", store.display()),
+        None => Ok(listing),
     }
-    Ok(listing)
+}
+
+/// To act on a forged record and then trim it away would put the server's signature under it.
+fn objection_to(listing: &Listing, server_keys: &ServerKeys) -> Option<String> {
+    let changed = || Some("its manifest was changed; run `winseal verify`".to_owned());
+    if listing.flaws().any(|flaw| !matches!(flaw, Flaw::Damaged(_))) {
+        return changed();
+    }
+    server_keys.strangers(&listing.signers).filter(|_| !server_keys.is_empty()).find_map(|certifier| match certifier {
+        Certifier::Other(key) => Some(format!(
+            "the key {key} signed some of its manifest; if the server had that key, give it with --former-key"
+        )),
+        _ => changed(),
+    })
 }
 
 pub fn is_named(patterns: &[String], folder: &str) -> bool {
@@ -154,15 +177,15 @@ fn take_oldest(
 }
 
 impl FolderPlan {
-    fn read(store: &Path, folder: String) -> Result<Self> {
+    fn read(store: &Path, folder: String, server_keys: &ServerKeys) -> Result<Self> {
         let path = store.join(&folder);
         let (mut listing, files) = (manifest::read(&path, |_, _, _| {})?.unwrap_or_default(), files_in(&path)?);
         let host = host_of(&folder).unwrap_or_default().to_owned();
         let mut outcome = Outcome { host, folder, bytes_left: files.values().sum(), ..Outcome::default() };
         let mut segments = std::mem::take(&mut listing.segments);
         segments.retain(|name, listed| !listed.is_pruned || files.contains_key(name));
-        if listing.flaws().any(|flaw| !matches!(flaw, Flaw::Damaged(_))) {
-            outcome.problem = Some("its manifest was changed; run `winseal verify`".to_owned());
+        outcome.problem = objection_to(&listing, server_keys);
+        if outcome.problem.is_some() {
             segments.clear();
         }
 

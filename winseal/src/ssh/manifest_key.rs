@@ -3,6 +3,7 @@
 //! An SSH key may be RSA, too slow to sign for every host every second. So it certifies an Ed25519
 //! key, with a signature that `ssh-keygen -Y verify` can check.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use russh::keys::ssh_key::private::KeypairData;
@@ -72,7 +73,18 @@ impl ServerKeys {
         self.0.is_empty()
     }
 
-    pub fn certifier(&self, signing_key: &[u8; 32], certificate: &str) -> Certifier {
+    /// Of the signing keys in a manifest, who vouches for each of those that none of ours does.
+    pub fn strangers(&self, signers: &BTreeSet<([u8; 32], String)>) -> impl Iterator<Item = Certifier> + use<> {
+        let mut by_key = BTreeMap::new();
+        for (key, certificate) in signers {
+            if by_key.get(key) != Some(&Certifier::Trusted) {
+                by_key.insert(*key, self.certifier(key, certificate));
+            }
+        }
+        by_key.into_values().filter(|certifier| *certifier != Certifier::Trusted)
+    }
+
+    fn certifier(&self, signing_key: &[u8; 32], certificate: &str) -> Certifier {
         let Ok(signature) = SshSig::from_pem(certificate) else {
             return Certifier::Nobody;
         };

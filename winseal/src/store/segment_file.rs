@@ -10,7 +10,7 @@ use ring::digest::{Context, SHA256};
 use crate::proto::Digest;
 use crate::proto::segment::{HeaderError, MAX_HEADER_BYTES, OPENING_EXTENSION, SegmentHeader};
 use crate::store::folders::read_start;
-use crate::store::{Error, create_whole};
+use crate::store::{Doing, Error, create_whole};
 
 /// Enough for the header of a log with a few auditors.
 const USUAL_HEADER_BYTES: usize = 4096;
@@ -25,12 +25,27 @@ pub fn read_header(path: &Path) -> Result<Result<SegmentHeader, HeaderError>, Er
 
 /// Call it before removing a segment: without its opening, the next run could not be tied to the chain.
 pub fn keep_opening(folder: &Path, header: &SegmentHeader) -> Result<(), Error> {
-    let path = folder.join(format!("{}.{OPENING_EXTENSION}", header.opening.name()));
+    let path = folder.join(opening_name(header));
     if path.exists() {
         return Ok(());
     }
     let keyless = SegmentHeader { opening: header.opening.clone(), index: 0, wrapped_key: Vec::new() };
     create_whole(&path, &keyless.encode(), true).map(drop)
+}
+
+/// Removes a segment and keeps its opening, with no need for free space.
+pub fn reduce_to_opening(segment: &Path, header: &SegmentHeader) -> Result<(), Error> {
+    let path = segment.with_file_name(opening_name(header));
+    std::fs::rename(segment, &path).doing("rename", segment)?;
+    File::options()
+        .write(true)
+        .open(&path)
+        .and_then(|file| file.set_len(header.encode().len() as u64))
+        .doing("shorten", &path)
+}
+
+fn opening_name(header: &SegmentHeader) -> String {
+    format!("{}.{OPENING_EXTENSION}", header.opening.name())
 }
 
 /// Hashes a file's first `len` bytes, which is how agent and server compare their copies.

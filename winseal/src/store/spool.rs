@@ -12,11 +12,12 @@ use tokio::sync::Notify;
 use crate::proto::segment::split_segment_name;
 use crate::proto::ship::Spooled;
 use crate::proto::wire::is_segment_name;
-use crate::store::segment_file::{keep_opening, read_header};
+use crate::store::segment_file::{keep_opening, read_header, reduce_to_opening};
 use crate::store::{DRAFT_EXTENSION, Doing, Error, files_in, private_file, remove_file};
 
 /// Lists, as `SERVER NAME` lines, the segments that need not be offered again.
 const SHIPPED_FILE: &str = "shipped";
+const START_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bound {
@@ -157,9 +158,8 @@ impl Spool {
         waiting.map(|(segment, _)| segment.len).sum()
     }
 
-    pub fn open_segment(&self, name: &str) -> Result<File, Error> {
-        let path = self.folder.join(name);
-        File::open(&path).doing("read", &path)
+    pub fn open_segment(&self, name: &str) -> std::io::Result<File> {
+        File::open(self.folder.join(name))
     }
 
     /// Says that the server durably holds all of a final segment.
@@ -213,17 +213,26 @@ impl Spool {
                 Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => None,
                 header => header?.ok(),
             };
-            let keep = || header.iter().try_for_each(|header| keep_opening(&self.folder, header));
-            // On a full disk, the opening can only be kept in the room that its segment leaves.
-            let kept = keep();
-            if kept.as_ref().is_err_and(|error| !error.is_disk_full()) {
-                return kept;
+            match header.as_ref().map(|header| (header, keep_opening(&self.folder, header))) {
+                Some((header, Err(error))) if error.is_disk_full() => reduce_to_opening(&path, header)?,
+                kept => kept.map_or(Ok(()), |(_, kept)| kept).and_then(|()| remove_file(&path))?,
             }
-            remove_file(&path)?;
             self.forget(&name);
-            keep()?;
         }
         self.shorten_list()
+    }
+
+    /// Returns whether the disk has room for a run's first blocks.
+    pub fn make_room_to_start(&self) -> Result<bool, Error> {
+        let has_room = || {
+            let space = rustix::fs::statvfs(&self.folder).ok().filter(|space| space.f_blocks > 0);
+            space.is_none_or(|space| space.f_bfree.saturating_mul(space.f_frsize) >= START_BYTES)
+        };
+        self.make_room(false)?;
+        while !has_room() && self.removable().is_some() {
+            self.make_room(true)?;
+        }
+        Ok(has_room())
     }
 
     fn removable(&self) -> Option<String> {

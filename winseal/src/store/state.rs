@@ -1,7 +1,9 @@
 //! What an agent keeps between runs: the link key, the head and its node key.
 
+use std::ffi::OsString;
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +18,9 @@ pub const LINK_KEY_FILE: &str = "link.key";
 pub const NODE_KEY_FILE: &str = "node.key";
 /// The heads of earlier chains in the folder are `head.CHAIN`.
 pub const HEAD_FILE: &str = "head";
+
+/// Names the `--pin` of the last agent that had one.
+pub const PIN_FILE: &str = "pinned";
 
 /// A disk writes this much all at once or not at all.
 const SECTOR_BYTES: usize = 512;
@@ -91,6 +96,14 @@ impl AgentFolder {
 
     pub fn replace_node_key(&self, seed: Secret) -> Result<(), Error> {
         self.overwrite(NODE_KEY_FILE, &seed)
+    }
+
+    pub fn pin_folder(&self) -> Option<PathBuf> {
+        self.read(PIN_FILE).ok()?.map(|bytes| OsString::from_vec(bytes).into())
+    }
+
+    pub fn set_pin_folder(&self, path: &Path) -> Result<(), Error> {
+        self.overwrite(PIN_FILE, path.as_os_str().as_encoded_bytes())
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {

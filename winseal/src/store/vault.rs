@@ -128,10 +128,6 @@ impl Vault {
         ManifestWriter::open(&path, folder.unwrap_or(STORE_SUBJECT), self.signer.clone(), false)
     }
 
-    pub fn signing_key(&self) -> [u8; 32] {
-        self.signer.key()
-    }
-
     /// Keeps prunes and changes of holds apart, for as long as the file is open.
     pub fn lock_retention(&self) -> Result<File, Error> {
         let path = self.path.join(RETENTION_LOCK_FILE);

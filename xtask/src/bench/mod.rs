@@ -2,6 +2,7 @@
 //!
 //! Timings drift within minutes, so each round measures every recorder in turn.
 
+pub mod fleet;
 #[expect(unsafe_code, reason = "loads a two-instruction BPF program with raw syscalls")]
 mod floor;
 mod workload;

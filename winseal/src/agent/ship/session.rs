@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ struct Replication<'a> {
     vitals: &'a Vitals,
     began: Instant,
     files: HashMap<String, Arc<File>>,
-    comparisons: JoinSet<std::io::Result<(u32, bool)>>,
+    comparisons: JoinSet<(u32, bool)>,
     /// Blocks that the server has yet to receive.
     timed: VecDeque<Change>,
     chunk: Vec<u8>,
@@ -91,7 +91,7 @@ impl Session {
                 }
                 () = spool.changed.notified() => work.take_changes(),
                 Some(compared) = work.comparisons.join_next() => {
-                    let (stream, is_start) = compared?.context("cannot read a segment")?;
+                    let (stream, is_start) = compared?;
                     work.sender.compared(stream, is_start)?;
                 }
                 wrote = outgoing.write(&writing[written..]), if !writing.is_empty() => written += wrote?,
@@ -116,18 +116,19 @@ impl Replication<'_> {
         while let Some(task) = self.sender.next_task(now, may_send && self.sender.outbox.len() < MAX_DATA_BYTES)? {
             match task {
                 SendTask::Read { stream, name, offset, len } => {
-                    if let Some(file) = self.file(stream, &name)? {
-                        let bytes = &mut self.chunk[..len];
-                        file.read_exact_at(bytes, offset).with_context(|| format!("cannot read {name}"))?;
-                        ToServer::Append { stream, offset, bytes }.write(&mut self.sender.outbox);
+                    match self.file(&name).and_then(|file| file.read_exact_at(&mut self.chunk[..len], offset)) {
+                        Ok(()) => ToServer::Append { stream, offset, bytes: &self.chunk[..len] }
+                            .write(&mut self.sender.outbox),
+                        Err(cause) => self.give_up(stream, &name, &cause),
                     }
                 }
-                SendTask::Compare { stream, name, len, digest } => {
-                    if let Some(file) = self.file(stream, &name)? {
-                        self.comparisons
-                            .spawn_blocking(move || Ok((stream, digest_of(hash_start(&file, len)?) == digest)));
+                SendTask::Compare { stream, name, len, digest } => match self.file(&name) {
+                    Ok(file) => {
+                        let is_start = move || hash_start(&file, len).is_ok_and(|hash| digest_of(hash) == digest);
+                        self.comparisons.spawn_blocking(move || (stream, is_start()));
                     }
-                }
+                    Err(cause) => self.give_up(stream, &name, &cause),
+                },
                 SendTask::Received { name, len } => self.timed.retain(|block| {
                     let has_arrived = block.segment.name == name && block.segment.len <= len;
                     block
@@ -151,18 +152,21 @@ impl Replication<'_> {
         Ok(())
     }
 
-    /// `None`, and the sender forgets it, if somebody has removed the segment.
-    fn file(&mut self, stream: u32, name: &str) -> Result<Option<Arc<File>>> {
+    fn file(&mut self, name: &str) -> io::Result<Arc<File>> {
         if !self.files.contains_key(name) {
-            match self.spool.open_segment(name) {
-                Err(error) if error.io_kind() == Some(ErrorKind::NotFound) && self.spool.forget(name) => {
-                    warn!("{name} was removed before it was shipped");
-                    self.sender.forget(stream);
-                }
-                file => drop(self.files.insert(name.to_owned(), Arc::new(file?))),
-            }
+            self.files.insert(name.to_owned(), Arc::new(self.spool.open_segment(name)?));
         }
-        Ok(self.files.get(name).cloned())
+        Ok(self.files[name].clone())
+    }
+
+    /// One bad file must not hold up all the others.
+    fn give_up(&mut self, stream: u32, name: &str, cause: &io::Error) {
+        warn!("cannot read {name}, so the server will lack it: {cause}");
+        self.files.remove(name);
+        self.sender.forget(stream);
+        if !self.spool.forget(name) {
+            self.spool.request_rotation();
+        }
     }
 }
 

@@ -1,0 +1,63 @@
+//! `cargo xtask bench fleet`: one server and many senders, which share the machine.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::bench::spread;
+use crate::rig::{Rig, build_release};
+use crate::shell::{CommandExt, target_dir};
+
+const SENDERS: u32 = 500;
+const SECONDS: u32 = 15;
+const ROUNDS: usize = 3;
+const DISK_TEST_BYTES: usize = 2 << 30;
+
+pub fn run() -> Result<()> {
+    build_release()?;
+    let rounds = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    println!("{SENDERS} senders, median (lowest to highest) of {ROUNDS} rounds");
+    for (row, (name, _)) in rounds[0].iter().enumerate() {
+        println!("  {name:<52}{}", spread(rounds.iter().map(|round| round[row].1).collect()));
+    }
+    Ok(())
+}
+
+fn round() -> Result<Vec<(&'static str, f64)>> {
+    let rig = Rig::start()?;
+    let disk = disk_speed(&rig)?;
+    let mut senders = Command::new(target_dir().join("release/fleet"));
+    senders.args([rig.port.clone(), SENDERS.to_string(), SECONDS.to_string()]).current_dir(rig.path("."));
+    let measured: Value = serde_json::from_str(&senders.text()?)?;
+    let number =
+        |pointer: &str| measured.pointer(pointer).and_then(Value::as_f64).context("the senders left something out");
+
+    let stored = rig.segments("server")?.iter().map(|path| Ok(path.metadata()?.len())).sum::<Result<u64>>()?;
+    ensure!(stored as f64 >= number("/bytes")?, "the server holds less than it acknowledged");
+    let status = fs::read_to_string(format!("/proc/{}/status", rig.server.0.id()))?;
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    Ok(vec![
+        ("taken and made durable, MB/s", number("/bytes")? / number("/seconds")? / 1e6),
+        ("the disk alone, one file and one fsync, MB/s", disk),
+        ("the server's peak memory, MiB", peak.context("the kernel gives no peak")? / 1024.0),
+        ("the slowest sender's share of the fastest's", number("/share/0")? / number("/share/1")?),
+        ("round trip among idle senders, median, ms", number("/quiet/0")?),
+        ("  with two stalled senders", number("/with_stalled/0")?),
+        ("round trip among idle senders, 99th percentile, ms", number("/quiet/1")?),
+        ("  with two stalled senders", number("/with_stalled/1")?),
+    ])
+}
+
+fn disk_speed(rig: &Rig) -> Result<f64> {
+    let (mut file, chunk, began) = (File::create(rig.path("disk"))?, vec![1; 1 << 20], Instant::now());
+    (0..DISK_TEST_BYTES / chunk.len()).try_for_each(|_| file.write_all(&chunk))?;
+    file.sync_all()?;
+    let speed = DISK_TEST_BYTES as f64 / began.elapsed().as_secs_f64() / 1e6;
+    fs::remove_file(rig.path("disk"))?;
+    Ok(speed)
+}
