@@ -1,11 +1,14 @@
 //! Drives the built `winseal` binary against the real kernel. The tests are in `suite/`.
 
 mod agent;
+pub mod forge;
 mod log;
+pub mod parsers;
 mod proxy;
 mod raw_agent;
 mod s3;
 mod scratch;
+pub mod secrets;
 mod server;
 mod service;
 mod sshd;
@@ -32,6 +35,10 @@ const PATIENCE: Duration = Duration::from_secs(180);
 /// The binary that cargo built beside the tests.
 pub fn binary() -> PathBuf {
     built("winseal")
+}
+
+pub fn vectors() -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("vectors")
 }
 
 pub fn built(name: &str) -> PathBuf {

@@ -155,7 +155,7 @@ fn doctor_passes_a_sound_setup_and_says_how_to_mend_each_failure() {
         assert!(report.lines().any(|line| line.split_whitespace().take(2).eq(["ok", check])), "{report}");
     }
     assert!(
-        !scratch.path("log").exists() && scratch.path("store").read_dir().unwrap().next().is_none(),
+        !scratch.path("log").exists() && scratch.json(&["ls", "store"])["hosts"] == serde_json::json!([]),
         "it leaves nothing behind"
     );
 

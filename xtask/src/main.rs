@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod docs;
 mod ebpf;
+mod fuzz;
 mod object_checks;
 mod rig;
 mod shell;
@@ -16,6 +17,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use crate::shell::{CommandExt, command};
+
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
@@ -24,6 +27,8 @@ usage: cargo xtask COMMAND
   vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds
   docs    rewrite the tables of events and fields in docs/
   ebpf    rebuild the checked-in eBPF object
+  vectors write the synthetic test vectors anew, to add one
+  fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
   bench   measure what recording adds to a syscall; `bench fleet` measures a server with 500 senders";
 
 fn main() -> ExitCode {
@@ -46,6 +51,11 @@ fn dispatch() -> Result<()> {
         ["vm", "arm64"] => vm::run(&vm::ARM64),
         ["docs"] => docs::update(),
         ["ebpf"] => ebpf::update(),
+        ["vectors"] => {
+            rig::build_release().and_then(|()| command("target/release/vectors tests/vectors/synthetic").run())
+        }
+        ["fuzz"] => fuzz::run("180"),
+        ["fuzz", seconds] => fuzz::run(seconds),
         ["bench"] => bench::run(),
         ["bench", "fleet"] => bench::fleet::run(),
         ["bench-workload", ref words @ ..] => bench::workload(words),

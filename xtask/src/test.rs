@@ -34,7 +34,7 @@ pub fn run() -> Result<()> {
     tidy::check()?;
     docs::check()?;
     step("clippy");
-    command("cargo clippy --locked --release --workspace --all-targets --test guest -- --deny warnings").run()?;
+    command("cargo clippy --locked --release --workspace --all-targets --test guest --test machine --features winseal-fuzz/targets -- --deny warnings").run()?;
     ebpf::clippy(&toolchain)?;
     step("the eBPF object matches its sources");
     ebpf::check(&toolchain)?;

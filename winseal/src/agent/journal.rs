@@ -21,7 +21,7 @@ use crate::proto::event::parse_body;
 use crate::proto::note::Note;
 use crate::proto::opening::Opening;
 use crate::proto::pack::Packer;
-use crate::proto::segment::{SegmentHeader, frame_kind};
+use crate::proto::segment::{Milestone, SegmentHeader, frame_kind};
 use crate::store;
 use crate::store::age_keys::{Recipient, wrap};
 use crate::store::spool::Spool;
@@ -84,7 +84,7 @@ impl Journal {
         earlier: Written,
         destination: Destination,
     ) -> Result<Self> {
-        let segment = create_segment(&destination.folder, opening, earlier.segment_index, &recipients)?;
+        let segment = create_segment(&destination.folder, opening, earlier.segment_index, None, &recipients)?;
         segment.file().sync()?;
         segment.file().sync_name()?;
         Ok(Self {
@@ -193,13 +193,14 @@ impl Journal {
     }
 
     /// Starts a new segment if this one is large or old, and says whether it did. Call it after a write.
-    pub fn rotate_if_due(&mut self, now: Instant) -> Result<bool> {
+    pub fn rotate_if_due(&mut self, now: Instant, milestone: impl FnOnce(u64) -> Milestone) -> Result<bool> {
         let Destination { folder, segment_bytes, spool, .. } = &self.destination;
         let is_due = self.segment.written() >= *segment_bytes || now - self.segment_began >= MAX_SEGMENT_AGE;
         if !spool.take_rotation_request() && !is_due {
             return Ok(false);
         }
-        let next = match create_segment(folder, &self.opening, self.added.segment_index + 1, &self.recipients) {
+        let index = self.added.segment_index + 1;
+        let next = match create_segment(folder, &self.opening, index, Some(milestone(index)), &self.recipients) {
             Err(cause) if cause.is_disk_full() && self.segment.written() < 2 * segment_bytes => return Ok(false),
             next => next?,
         };
@@ -262,13 +263,14 @@ fn create_segment(
     folder: &Path,
     opening: &Opening,
     index: u64,
+    milestone: Option<Milestone>,
     recipients: &[Recipient],
 ) -> Result<SegmentWriter, store::Error> {
     with_secrets(|| {
         let key = random();
         SegmentWriter::create(
             folder,
-            &SegmentHeader { opening: opening.clone(), index, wrapped_key: wrap(&key, recipients) },
+            &SegmentHeader { opening: opening.clone(), index, milestone, wrapped_key: wrap(&key, recipients) },
             &key,
         )
     })

@@ -1,16 +1,20 @@
 //! Opens a run, and loads its epochs of keys into the kernel.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tracing::{info, warn};
 use winseal_common::maps::{EPOCH_BITS, EPOCHS_LOADED};
 
 use crate::agent::Options;
+use crate::agent::link::LinkKeeper;
 use crate::kernel::Sealer;
+use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, random, with_secrets};
 use crate::proto::Digest;
 use crate::proto::epoch::generate_keys;
-use crate::proto::opening::{Announcement, Opening, TAGS_PER_RECORD};
-use crate::proto::ratchet::{AnnouncementRatchet, RunKey};
+use crate::proto::opening::{Announcement, Head, Opening, TAGS_PER_RECORD};
+use crate::proto::ratchet::{AnnouncementRatchet, RunKey, tick_of};
 use crate::store::age_keys::{Recipient, wrap};
 use crate::store::machine::Machine;
 use crate::store::state::{AgentFolder, Inheritance, LinkState};
@@ -68,44 +72,23 @@ impl Keyring {
         options: &Options,
         sealer: &mut Sealer,
         store: impl FnOnce(&Opening, &mut Sealer) -> Result<T>,
-    ) -> Result<(Self, T)> {
-        let (ratchet, auditors) = (Locked::new()?, &options.auditors);
-        let machine = Machine::this();
+    ) -> Result<(Self, Arc<LinkKeeper>, T)> {
+        let (ratchet, mut state, machine) = (Locked::new()?, Locked::<LinkState>::new()?, Machine::this());
         with_secrets(|| {
             let secret = random();
-            let mut opening = Opening {
-                run: 1,
-                chain: Digest::default(),
-                predecessor: Digest::default(),
-                host: options.host.clone(),
-                lanes: 1,
-                epoch_bits: EPOCH_BITS,
-                tags: TAGS_PER_RECORD,
-                wrapped_secret: wrap(&secret, auditors),
-                link: Digest::default(),
-            };
-            if let Inheritance::Link(previous) = folder.inheritance(&machine)? {
-                (opening.run, opening.chain, opening.predecessor) =
-                    (previous.run + 1, previous.chain, previous.opening);
-                opening.link = opening.link_under(&previous.link_key);
-            }
-            let digest = opening.digest();
+            let opening = next_opening(folder.inheritance(&machine)?, options, wrap(&secret, &options.auditors));
+            let (chain, digest) = (opening.chain_id(), opening.digest());
             let run_key = RunKey::new(&secret, &digest);
-            let mut keyring = Self { ratchet, opening: digest, auditors: auditors.clone(), epochs: 0 };
+            let mut keyring = Self { ratchet, opening: digest, auditors: options.auditors.clone(), epochs: 0 };
             keyring.ratchet.start(&run_key, 0);
             while keyring.next_epoch_needs() == 0 {
                 keyring.load_next_epoch(sealer);
             }
 
             let stored = store(&opening, sealer)?;
-            let state = LinkState {
-                chain: opening.chain_id(),
-                run: opening.run,
-                opening: digest,
-                link_key: run_key.link_key(),
-            };
-            folder.replace_link(&state, &machine)?;
-            Ok((keyring, stored))
+            *state = LinkState { chain, run: opening.run, opening: digest, link: run_key.link_ratchet(opening.time) };
+            let file = folder.replace_link(&state, &Head::new(chain, digest, &run_key), &machine)?;
+            Ok((keyring, Arc::new(LinkKeeper::new(state, file)), stored))
         })
     }
 
@@ -137,4 +120,27 @@ impl Keyring {
         self.epochs += 1;
         encoded
     }
+}
+
+fn next_opening(inheritance: Inheritance, options: &Options, wrapped_secret: Vec<u8>) -> Opening {
+    let first = Opening {
+        run: 1,
+        chain: Digest::default(),
+        predecessor: Digest::default(),
+        time: tick_of(wall_time()),
+        link_time: 0,
+        host: options.host.clone(),
+        lanes: 1,
+        epoch_bits: EPOCH_BITS,
+        tags: TAGS_PER_RECORD,
+        wrapped_secret,
+        link: Digest::default(),
+    };
+    let Inheritance::Link(mut previous) = inheritance else {
+        return first;
+    };
+    previous.link.advance(first.time);
+    let (run, link_time) = (previous.run + 1, previous.link.time());
+    let unlinked = Opening { run, chain: previous.chain, predecessor: previous.opening, link_time, ..first };
+    Opening { link: unlinked.link_under(previous.link.key()), ..unlinked }
 }

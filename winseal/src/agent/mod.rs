@@ -6,6 +6,7 @@ pub mod doctor;
 mod flushing;
 mod journal;
 mod keyring;
+mod link;
 mod loss;
 mod orphans;
 mod progress;

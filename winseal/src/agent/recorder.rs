@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tokio::task::yield_now;
+use tokio::task::{JoinSet, yield_now};
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{error, info, warn};
 use winseal_common::maps::{EPOCH_BITS, Priority};
@@ -16,6 +16,7 @@ use crate::agent::containers::Containers;
 use crate::agent::flushing::Pacer;
 use crate::agent::journal::{Destination, Journal};
 use crate::agent::keyring::Keyring;
+use crate::agent::link::LinkKeeper;
 use crate::agent::loss::LossWatch;
 use crate::agent::scribe::{FULL_DISK_RETRY, Scribe};
 use crate::agent::vitals::Vitals;
@@ -37,6 +38,8 @@ pub struct Recorder {
     scribe: Scribe,
     probes: Probes,
     keyring: Keyring,
+    link: Arc<LinkKeeper>,
+    link_update: JoinSet<()>,
     pacer: Pacer,
     clock: WallClock,
     info: RunInfo,
@@ -66,7 +69,7 @@ impl Recorder {
         let clock = WallClock::open();
         let info = run_info(options, &probes, clock.offset())?;
         probes.attach(&mut sealer)?;
-        let (keyring, journal) = Keyring::open_run(folder, options, &mut sealer, |opening, sealer| {
+        let (keyring, link, journal) = Keyring::open_run(folder, options, &mut sealer, |opening, sealer| {
             let recipients = [&options.auditors[..], &options.readers].concat();
             let journal = Journal::create(opening, recipients, Written::default(), destination.clone())?;
             sealer.handover.describe_run(&opening.encode(), &Note::Run(Box::new(info.clone())).encode());
@@ -81,7 +84,19 @@ impl Recorder {
         let loss = LossWatch::new(journal.added(), vitals.clone());
         let scribe = Scribe::new(sealer, journal, loss, Containers::new(options.host_root.clone()));
         let pacer = Pacer::new(options.flushing);
-        let mut recorder = Self { scribe, probes, keyring, pacer, clock, info, spool, room: Room::Plenty, vitals };
+        let mut recorder = Self {
+            scribe,
+            probes,
+            keyring,
+            link,
+            link_update: JoinSet::new(),
+            pacer,
+            clock,
+            info,
+            spool,
+            room: Room::Plenty,
+            vitals,
+        };
 
         recorder.ration_keys()?;
         recorder.scribe.begin_segment(&recorder.info)?;
@@ -123,6 +138,7 @@ impl Recorder {
                 _ = tick.tick() => {
                     self.scribe.sealer.unfold(false)?;
                     self.scribe.start_sync();
+                    self.update_link();
                     self.report()?;
                 }
                 Some(note) = self.scribe.containers.next_learnt() => self.scribe.unsealed.push_back(note),
@@ -146,7 +162,11 @@ impl Recorder {
         while self.round()? == Next::Nothing {
             yield_now().await;
         }
-        self.scribe.close(close).await
+        self.link_update.join_next().await;
+        self.update_link();
+        let closed = self.scribe.close(close).await;
+        self.link_update.join_next().await;
+        closed
     }
 
     /// Leaves a pinned run to the next agent, with as much room in the ring as there can be.
@@ -189,7 +209,8 @@ impl Recorder {
         if !self.scribe.write()? {
             return Ok(Next::DiskSpace);
         }
-        if self.scribe.journal.rotate_if_due(now)? {
+        let shared = &self.scribe.sealer.shared;
+        if self.scribe.journal.rotate_if_due(now, |index| self.link.milestone(index, shared.counter()))? {
             self.scribe.begin_segment(&self.info)?;
             self.scribe.start_sync();
             return Ok(Next::Nothing);
@@ -253,6 +274,14 @@ impl Recorder {
             self.scribe.count_loss()?;
         }
         self.scribe.seal_notes()
+    }
+
+    fn update_link(&mut self) {
+        self.link_update.try_join_next();
+        if self.link_update.is_empty() {
+            let link = self.link.clone();
+            self.link_update.spawn_blocking(move || link.keep_up());
+        }
     }
 
     fn report(&mut self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout, diagnostics to stderr.
 
+mod ack;
 mod archive;
 mod config;
 mod diagnostics;
@@ -8,6 +9,7 @@ mod hold;
 mod keygen;
 mod ls;
 mod output;
+mod progress;
 mod prune;
 mod reading;
 mod receive;
@@ -57,6 +59,8 @@ enum Command {
     Archive(archive::Args),
     /// Say whether a log is whole, and where it is not
     Verify(verify::Args),
+    /// Record that an incomplete or lossy finding was looked into
+    Ack(ack::Args),
     /// Print the verified events of a log
     Show(show::Args),
 }
@@ -89,6 +93,7 @@ fn dispatch() -> Result<u8> {
         Command::Hold(args) => hold::run(&args),
         Command::Archive(args) => archive::run(&args),
         Command::Verify(args) => verify::run(&args),
+        Command::Ack(args) => ack::run(&args),
         Command::Show(args) => show::run(&args),
     }
 }

@@ -9,7 +9,10 @@ use anyhow::{Result, bail, ensure};
 use crate::cli::units;
 use crate::inspect::Request;
 use crate::proto::Digest;
+use crate::proto::acknowledgement::Acknowledgement;
 use crate::proto::checkpoint::Checkpoint;
+use crate::proto::period::Period;
+use crate::proto::text::is_host_name;
 use crate::ssh::manifest_key::ServerKeys;
 use crate::store::age_keys::Identities;
 use crate::store::{self, text_file};
@@ -17,6 +20,7 @@ use crate::store::{self, text_file};
 const NOT_A_CHAIN_ID: &str = "a chain id is the 64 hexadecimal digits that the agent printed at its first start";
 
 #[derive(clap::Args)]
+#[group(id = "reading")]
 pub struct Args {
     /// An agent's folder, a server's, or one host's part of it. Copies count once
     #[arg(required = true, value_name = "DIR")]
@@ -33,6 +37,18 @@ pub struct Args {
     /// What `verify --save-checkpoint` wrote earlier. The manifests must still have all that they had then
     #[arg(long, value_name = "FILE", requires = "server_key")]
     checkpoint: Option<PathBuf>,
+    /// Only these hosts; * and ? match anything. Repeat for several
+    #[arg(long, value_name = "PATTERN")]
+    host: Vec<String>,
+    /// Only from this time on, as in 2026-03-01T12:30:00Z or 2h
+    #[arg(long, value_name = "TIME", value_parser = units::time)]
+    since: Option<i64>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME", value_parser = units::time)]
+    until: Option<i64>,
+    /// The file in which `winseal ack` records the findings that were looked into
+    #[arg(long, value_name = "FILE")]
+    pub acks: Option<PathBuf>,
     /// How old the heartbeat of a running agent may be
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = units::duration)]
     max_heartbeat_age: Duration,
@@ -46,15 +62,63 @@ impl Args {
         }
         let mut server_keys = ServerKeys::default();
         self.server_key.iter().try_for_each(|key| server_keys.add(key))?;
+        ensure!(
+            self.since.zip(self.until).is_none_or(|(since, until)| since <= until),
+            "--since is after --until; swap them"
+        );
         Ok(Request {
+            hosts: self.host.iter().flat_map(|hosts| hosts.split(',')).map(|host| host.trim().to_owned()).collect(),
+            period: Period { since: self.since, until: self.until },
+            acknowledgements: self.acks.as_deref().map(read_acknowledgements).transpose()?.unwrap_or_default(),
             server_keys,
             checkpoint: self.checkpoint.as_deref().map(read_checkpoint).transpose()?.unwrap_or_default(),
             paths: self.dirs.clone(),
             identities: Identities::read(&self.key)?,
             pinned_chains,
             max_heartbeat_age: is_live.then_some(self.max_heartbeat_age),
+            ..Request::default()
         })
     }
+}
+
+fn read_acknowledgements(path: &Path) -> Result<Vec<Acknowledgement>, store::Error> {
+    let parse = |(line, entry)| {
+        let wrong = |_| {
+            store::Error::invalid_line(path, line, "this is not a line that `winseal ack` wrote; mend or remove it")
+        };
+        serde_json::from_str(entry).map_err(wrong)
+    };
+    text_file::entries(&text_file::read(path)?).map(parse).collect()
+}
+
+/// Names with commas between them, or a file with a name at the start of each line.
+pub fn read_hosts(names_or_file: &str) -> Result<Vec<String>> {
+    let path = Path::new(names_or_file);
+    if !path.exists() || path.is_dir() {
+        let names: Vec<String> = names_or_file.split(',').map(|name| name.trim().to_owned()).collect();
+        ensure!(
+            names.iter().all(|name| is_host_name(name)),
+            "--expect-hosts {names_or_file} is neither a file nor a list of hosts' names"
+        );
+        return Ok(names);
+    }
+    let text = text_file::read(path)?;
+    let names = text_file::entries(&text).map(|(line, entry)| match first_word(entry) {
+        name if is_host_name(name) => Ok(name.to_owned()),
+        _ => Err(store::Error::invalid_line(
+            path,
+            line,
+            "this is not a host's name; write one at the start of each line",
+        )),
+    });
+    let names = names.collect::<Result<Vec<_>, _>>()?;
+    ensure!(!names.is_empty(), "{names_or_file} lists no host");
+    Ok(names)
+}
+
+/// Whatever follows it on its line is a comment.
+fn first_word(entry: &str) -> &str {
+    entry.split(|gap: char| gap.is_whitespace() || ",;#".contains(gap)).next().unwrap_or_default().trim_matches('"')
 }
 
 fn read_checkpoint(path: &Path) -> Result<Checkpoint, store::Error> {
@@ -70,11 +134,9 @@ fn read_chains(id_or_file: &str) -> Result<Vec<Digest>> {
     if !path.exists() {
         bail!("--chain {id_or_file} is neither a file nor a chain id: {NOT_A_CHAIN_ID}");
     }
-    // Whatever follows the id on its line, such as the host's name, is a comment.
     let text = text_file::read(path)?;
     let ids = text_file::entries(&text).map(|(line, entry)| {
-        let first_word = entry.split(|gap: char| gap.is_whitespace() || ",;#".contains(gap)).next().unwrap_or_default();
-        parse_chain(first_word.trim_matches('"')).ok_or_else(|| store::Error::invalid_line(path, line, NOT_A_CHAIN_ID))
+        parse_chain(first_word(entry)).ok_or_else(|| store::Error::invalid_line(path, line, NOT_A_CHAIN_ID))
     });
     let ids = ids.collect::<Result<Vec<_>, _>>()?;
     ensure!(!ids.is_empty(), "{id_or_file} lists no chain: {NOT_A_CHAIN_ID}");

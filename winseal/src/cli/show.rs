@@ -1,14 +1,14 @@
 //! `winseal show`.
 
-use std::io::{self, BufWriter, ErrorKind};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal};
 
 use anyhow::Result;
 use tracing::warn;
 
-use crate::cli::reading;
-use crate::inspect;
+use crate::cli::{progress, reading};
 use crate::inspect::decode::{Event, EventStream};
 use crate::inspect::print::{self, Printer};
+use crate::inspect::{self, Request};
 
 /// What a shell reports for a program that SIGPIPE ended. The rest of the log was not checked.
 const CLOSED_PIPE: u8 = 141;
@@ -39,17 +39,21 @@ pub fn run(args: &Args) -> Result<u8> {
         Format::Json => print::Format::Json,
     };
     let mut printer = Printer::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()), format);
-    let mut events = EventStream::new(
-        |run: &_, event: &Event| if event.is_internal && !args.all { Ok(()) } else { printer.print(run, event) },
-    );
-    let shown = inspect::verify(&args.log.request(true)?, Some(&mut events))
-        .and_then(|report| Ok(printer.flush().map(|()| report)?));
+    // On a terminal, the events are progress enough.
+    let progress = if io::stdout().is_terminal() { None } else { progress::bar() };
+    let request = Request { progress, ..args.log.request(true)? };
+    let (period, all) = (request.period, args.all);
+    let is_wanted = |event: &Event| (all || !event.is_internal) && period.contains(event.time);
+    let mut events =
+        EventStream::new(|run: &_, event: &Event| if is_wanted(event) { printer.print(run, event) } else { Ok(()) });
+    let shown = inspect::verify(&request, Some(&mut events)).and_then(|report| Ok(printer.flush().map(|()| report)?));
+    drop(request);
     let report = match shown {
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {
             return Ok(CLOSED_PIPE);
         }
         report => report?,
     };
-    report.findings.iter().for_each(|finding| warn!("{finding}"));
+    report.findings.iter().filter(|finding| finding.acknowledged.is_none()).for_each(|finding| warn!("{finding}"));
     Ok(report.verdict.exit_code())
 }

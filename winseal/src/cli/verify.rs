@@ -1,26 +1,25 @@
 //! `winseal verify`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tracing::warn;
 
 use crate::cli::output::{print, print_json};
-use crate::cli::reading;
-use crate::inspect;
+use crate::cli::{progress, reading, units};
 use crate::inspect::report::Report;
+use crate::inspect::{self, Request};
 use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Kind, Verdict};
 use crate::store::{replace_file, text_file};
 
 #[derive(clap::Args)]
+#[group(id = "verify")]
 #[command(after_help = "Exit status: 0 intact, 1 tampered, 2 nothing could be checked, 3 incomplete, 4 lossy.")]
 pub struct Args {
     #[command(flatten)]
-    log: reading::Args,
-    /// Let a recent heartbeat stand for the close of each host's newest run
-    #[arg(long)]
-    live: bool,
+    check: CheckArgs,
     /// Write where the server's manifests end, to keep elsewhere and give to --checkpoint next time
     #[arg(long, value_name = "FILE", requires = "server_key")]
     save_checkpoint: Option<PathBuf>,
@@ -29,13 +28,38 @@ pub struct Args {
     json: bool,
 }
 
+/// The options that decide what the findings are.
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    pub log: reading::Args,
+    /// Let a recent heartbeat stand for the close of each host's newest run
+    #[arg(long)]
+    live: bool,
+    /// Report a longer time between two runs, or with --live or --until after the last one
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    max_gap: Option<Duration>,
+    /// Report any of these hosts that has no records: names with commas, or a file with one a line
+    #[arg(long, value_name = "NAMES|FILE")]
+    expect_hosts: Vec<String>,
+}
+
+impl CheckArgs {
+    pub fn request(&self) -> Result<Request> {
+        let lists = self.expect_hosts.iter().map(|hosts| reading::read_hosts(hosts)).collect::<Result<Vec<_>>>()?;
+        let expected_hosts = lists.into_iter().flatten().collect();
+        Ok(Request { max_gap: self.max_gap, expected_hosts, progress: progress::bar(), ..self.log.request(self.live)? })
+    }
+}
+
 pub fn run(args: &Args) -> Result<u8> {
-    let request = args.log.request(args.live)?;
+    let request = args.check.request()?;
     if let Some(path) = args.save_checkpoint.as_ref().filter(|path| path.metadata().is_ok_and(|file| file.len() > 0)) {
         let is_checkpoint = Checkpoint::parse(text_file::entries(&text_file::read(path)?)).is_ok();
         ensure!(is_checkpoint, "{} is not a checkpoint, and would be overwritten; choose another path", path.display());
     }
     let report = inspect::verify(&request, None)?;
+    drop(request);
     if args.json { print_json(&report) } else { print(&report.to_string()) }?;
     args.save_checkpoint.iter().try_for_each(|path| save_checkpoint(path, &report))?;
     Ok(report.verdict.exit_code())

@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::proto::Digest;
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::opening::Opening;
-use crate::proto::segment::{HeaderError, MAX_SEGMENT_BYTES, SegmentHeader, ends_with_end_mark};
+use crate::proto::segment::{HeaderError, MAX_SEGMENT_BYTES, Milestone, SegmentHeader, ends_with_end_mark};
 use crate::proto::text::printable;
 use crate::store::folders::{self, Folder, read_start};
 use crate::store::segment_file::read_header;
@@ -19,8 +19,8 @@ pub struct Catalog {
     pub folders: Vec<Folder>,
     /// By chain id, each chain's runs by number and digest.
     pub chains: BTreeMap<Digest, BTreeMap<(u64, Digest), RunFiles>>,
-    /// Files that belong to no run that can be named.
-    pub strays: Vec<Finding>,
+    /// Files that belong to no run that can be named, with the position of their folder.
+    pub strays: Vec<(usize, Finding)>,
 }
 
 pub struct RunFiles {
@@ -37,6 +37,9 @@ pub struct SegmentCopy {
     /// A position in [`Catalog::folders`].
     pub folder: usize,
     pub on_server: bool,
+    pub bytes: u64,
+    pub has_frames: bool,
+    pub milestone: Option<Milestone>,
 }
 
 impl Catalog {
@@ -48,13 +51,26 @@ impl Catalog {
             let on_server = folder.keeper == folders::Keeper::Server;
             let segments = folder.segments.iter().map(|path| (path, true));
             for (path, is_segment) in segments.chain(folder.openings.iter().map(|path| (path, false))) {
-                let copy = is_segment.then(|| SegmentCopy { path: path.clone(), folder: position, on_server });
+                let copy = |header: &SegmentHeader| {
+                    let bytes = path.metadata().map_or(0, |file| file.len());
+                    let (has_frames, milestone) = (bytes > header.encode().len() as u64, header.milestone.clone());
+                    is_segment.then(|| SegmentCopy {
+                        path: path.clone(),
+                        folder: position,
+                        on_server,
+                        bytes,
+                        has_frames,
+                        milestone,
+                    })
+                };
                 match read_header(path) {
                     // It has just expired or been pruned.
                     Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => {}
                     header => match header? {
-                        Ok(header) => catalog.add(header, position, copy),
-                        Err(error) => catalog.strays.extend(stray(path, error, may_be_growing)?),
+                        Ok(header) => catalog.add(copy(&header), header, position),
+                        Err(error) => {
+                            catalog.strays.extend(stray(path, error, may_be_growing)?.map(|stray| (position, stray)))
+                        }
                     },
                 }
             }
@@ -63,7 +79,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn add(&mut self, header: SegmentHeader, folder: usize, copy: Option<SegmentCopy>) {
+    fn add(&mut self, copy: Option<SegmentCopy>, header: SegmentHeader, folder: usize) {
         let SegmentHeader { opening, index, .. } = header;
         let digest = opening.digest();
         let runs = self.chains.entry(opening.chain_id()).or_default();

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use crate::inspect::catalog::{Catalog, RunFiles, shown};
 use crate::inspect::custody::{Account, Custody};
-use crate::inspect::report::{Gap, HostReport, Place, Pruning, Report};
+use crate::inspect::expectations::long_gaps;
+use crate::inspect::report::{Gap, HostReport, Place, Policy, Pruning, Report};
 use crate::inspect::run::RunOutcome;
+use crate::inspect::scope::Scope;
 use crate::inspect::verify::Request;
 use crate::proto::Digest;
 use crate::proto::chain::{Chain, Link};
@@ -13,12 +15,15 @@ use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::ledger::RunEnd;
 use crate::proto::listing::Retention;
 use crate::proto::opening::{Head, run_name};
+use crate::proto::ratchet::{RunKey, nanoseconds_of};
 use crate::proto::text::{printable, rfc3339};
 use crate::store::folders::Keeper;
 
 pub struct ChainCheck<'a> {
     pub id: &'a Digest,
     pub runs: &'a [&'a RunFiles],
+    pub keys: &'a [Option<RunKey>],
+    pub scopes: &'a [Scope<'a>],
     pub outcomes: &'a [RunOutcome],
     /// The folders that have some of it.
     pub holders: &'a BTreeSet<usize>,
@@ -26,19 +31,27 @@ pub struct ChainCheck<'a> {
     pub custody: &'a Custody,
     pub account: Account<'a>,
     pub request: &'a Request,
+    pub listed_at: i64,
+}
+
+pub fn chain_of<'a>(
+    runs: &[&'a RunFiles],
+    keys: &'a [Option<RunKey>],
+    has_records: impl Fn(usize) -> bool,
+) -> Chain<'a> {
+    let links = runs.iter().zip(keys).enumerate().map(|(position, (run, key))| Link {
+        opening: &run.opening,
+        digest: run.digest,
+        run_key: key.as_ref(),
+        has_records: has_records(position),
+    });
+    Chain::new(links.collect())
 }
 
 impl ChainCheck<'_> {
     pub fn report(&self, about_its_folders: Vec<Finding>, report: &mut Report) {
         let Self { holders, catalog, request, .. } = *self;
-        let links = self.runs.iter().zip(self.outcomes);
-        let links = links.map(|(run, outcome)| Link {
-            opening: &run.opening,
-            digest: run.digest,
-            link_key: outcome.link_key,
-            has_records: outcome.has_records,
-        });
-        let chain = Chain::new(links.collect());
+        let chain = chain_of(self.runs, self.keys, |position| self.outcomes[position].has_records);
         let heads: Vec<Head> =
             holders.iter().flat_map(|folder| &self.catalog.folders[*folder].heads).copied().collect();
         let is_sound = |position: usize| {
@@ -50,14 +63,17 @@ impl ChainCheck<'_> {
         let newest = started.last().copied().unwrap_or(self.runs.len() - 1);
 
         let mut findings: Vec<(usize, Finding)> = Vec::new();
-        for &position in &started {
-            let began = self.outcomes[position].summary.span.map(|(first, _)| first);
+        for &position in started.iter().filter(|position| self.is_in_period(**position)) {
+            let began = Some(nanoseconds_of(self.runs[position].opening.time));
             let link = chain.check_link(position, &heads).map(|finding| self.allow_for_backlog(position, finding));
             findings.extend(link.map(|finding| (position, finding.at(began))));
             findings.extend(self.outcomes[position].findings.iter().map(|finding| (position, finding.clone())));
         }
         findings.extend(self.check_removed_runs(&started));
-        let (voucher, end_findings) = self.check_end(&chain, &started);
+        let goes_on =
+            self.scopes[newest] == Scope::After || matches!(self.outcomes[newest].summary.end, RunEnd::Later(_));
+        let (voucher, end_findings) =
+            if goes_on { (Some("what follows --until"), Vec::new()) } else { self.check_end(&chain, &started) };
         findings.extend(end_findings.into_iter().map(|finding| (newest, finding)));
         if !request.pinned_chains.is_empty() && !request.pinned_chains.contains(self.id) {
             // With none of the expected logs there, this one stands in their place.
@@ -70,21 +86,34 @@ impl ChainCheck<'_> {
         }
 
         let mut host = self.summarise(&started, newest, voucher);
-        let all = findings.iter().map(|(_, finding)| finding).chain(&about_its_folders);
-        host.verdict = all.map(|finding| finding.verdict).max().unwrap_or_default();
+        findings.extend(long_gaps(&host, self.request, self.listed_at).map(|(after_run, finding)| {
+            (
+                started
+                    .iter()
+                    .copied()
+                    .rfind(|position| self.runs[*position].opening.run == after_run)
+                    .unwrap_or(newest),
+                finding,
+            )
+        }));
         let has_server = holders.iter().any(|folder| self.catalog.folders[*folder].keeper == Keeper::Server);
         host.unshipped_bytes = has_server.then(|| self.outcomes.iter().map(|outcome| outcome.unshipped_bytes).sum());
         for finding in about_its_folders {
-            report.add(Place { host: Some(host.host.clone()), run: None, digest: *self.id }, finding);
+            host.verdict = host
+                .verdict
+                .max(report.add(Place { host: Some(host.host.clone()), run: None, digest: *self.id }, finding));
+        }
+        for (position, finding) in findings {
+            let RunFiles { opening, digest, .. } = self.runs[position];
+            let place = Place { host: Some(opening.host.clone()), run: Some(opening.run), digest: *digest };
+            let time = finding.time.or(Some(nanoseconds_of(opening.time)));
+            host.verdict = host.verdict.max(report.add(place, finding.at(time)));
         }
         report.add_host(host);
-        for (position, finding) in findings {
-            let run = self.runs[position];
-            report.add(
-                Place { host: Some(run.opening.host.clone()), run: Some(run.opening.run), digest: run.digest },
-                finding,
-            );
-        }
+    }
+
+    fn is_in_period(&self, position: usize) -> bool {
+        !matches!(self.scopes[position], Scope::Before | Scope::After)
     }
 
     fn allow_for_backlog(&self, position: usize, finding: Finding) -> Finding {
@@ -115,7 +144,9 @@ impl ChainCheck<'_> {
                 retention.is_some_and(|retention| retention.kept_from > (run.opening.run, 0))
             };
             let found = match () {
-                () if !run.segments.is_empty() || covers(self.account.retention) => None,
+                () if !run.segments.is_empty() || !self.is_in_period(position) || covers(self.account.retention) => {
+                    None
+                }
                 () if self.account.awaited(&run.opening.name(), 0..u64::MAX) > 0 => {
                     Some((Verdict::Incomplete, Kind::Backlog, "the server has not received it yet"))
                 }
@@ -158,7 +189,9 @@ impl ChainCheck<'_> {
                 }
                 // Anybody can make a folder look like a server's, but not for a run that had none.
                 (Keeper::Server, _)
-                    if holds_the_end && !has_server_key && self.outcomes[newest_here].summary.has_server =>
+                    if holds_the_end
+                        && !has_server_key
+                        && self.outcomes[newest_here].summary.info.as_ref().is_some_and(|info| info.has_server()) =>
                 {
                     voucher = Some("the append-only server")
                 }
@@ -184,31 +217,59 @@ impl ChainCheck<'_> {
     fn summarise(&self, started: &[usize], newest: usize, voucher: Option<&'static str>) -> HostReport {
         let timed = started.iter().filter_map(|position| Some((*position, self.outcomes[*position].summary.span?)));
         let timed: Vec<(usize, (i64, i64))> = timed.collect();
-        let end = &self.outcomes[newest].summary.end;
+        let last = timed.last().map_or(newest, |(position, _)| *position);
+        let end = &self.outcomes[if self.is_in_period(newest) { newest } else { last }].summary.end;
         let until = match end {
-            RunEnd::Live(heartbeat) => Some(*heartbeat),
+            RunEnd::Live(heartbeat) | RunEnd::Later(heartbeat) => Some(*heartbeat),
             _ => timed.last().map(|(_, (_, last))| *last),
         };
-        let gaps = timed.array_windows().map(|[(before, (_, stopped)), (_, (resumed, _))]| Gap {
+        let next = started.iter().find(|position| **position > last && self.scopes[**position] == Scope::After);
+        let resumption = next
+            .filter(|_| !matches!(end, RunEnd::Later(_)))
+            .map(|position| nanoseconds_of(self.runs[*position].opening.time));
+        let starts = timed.iter().skip(1).map(|(_, (first, _))| *first).chain(resumption);
+        let gaps = timed.iter().zip(starts).map(|((before, (_, stopped)), resumed)| Gap {
             after_run: self.runs[*before].opening.run,
+            span: (*stopped, resumed),
             from: rfc3339(*stopped),
-            to: rfc3339(*resumed),
+            to: rfc3339(resumed),
             // A run that was handed over is closed after the next has begun.
             seconds: resumed.saturating_sub(*stopped).max(0) as f64 / 1e9,
             cause: describe_end(&self.outcomes[*before].summary.end),
         });
+        let mut policies: Vec<Policy> = Vec::new();
+        for position in started {
+            let policy = self.outcomes[*position]
+                .summary
+                .info
+                .as_ref()
+                .map(|info| Policy::new(self.runs[*position].opening.run, info));
+            policies
+                .extend(policy.filter(|policy| policies.last().is_none_or(|last| last.settings != policy.settings)));
+        }
+        let has_stopped = self.is_in_period(newest) && !matches!(end, RunEnd::Live(_) | RunEnd::Later(_));
         HostReport {
             host: self.runs[newest].opening.host.clone(),
             chain: hex::encode(self.id),
             verdict: Verdict::Intact,
             from: timed.first().map(|(_, (first, _))| rfc3339(*first)),
             to: until.map(rfc3339),
-            runs: started.iter().filter(|position| !self.runs[**position].segments.is_empty()).count(),
+            runs: started
+                .iter()
+                .filter(|position| !self.runs[**position].segments.is_empty() && self.is_in_period(**position))
+                .count(),
             records: self.outcomes.iter().map(|outcome| outcome.summary.records).sum(),
             lost: self.outcomes.iter().fold(0, |lost, outcome| lost.saturating_add(outcome.summary.lost)),
-            end: if self.runs[newest].segments.is_empty() { "removed".to_owned() } else { describe_end(end) },
+            end: match self.scopes[newest] {
+                Scope::After if timed.is_empty() => "it begins after --until".to_owned(),
+                _ if self.runs[newest].segments.is_empty() => "removed".to_owned(),
+                _ => describe_end(end),
+            },
             end_vouched_by: voucher,
             gaps: gaps.collect(),
+            policies,
+            span: timed.first().map(|(_, (first, _))| *first).zip(until),
+            stopped_after_run: has_stopped.then_some(self.runs[newest].opening.run),
             unshipped_bytes: None,
             last_arrival: self.account.last_arrival.map(rfc3339),
             pruned: self.account.retention.map(|Retention { kept_from, time, policy }| Pruning {
@@ -228,6 +289,7 @@ fn describe_end(end: &RunEnd) -> String {
             format!("closed: {}{}", printable(&close.reason), sender.unwrap_or_default())
         }
         RunEnd::Live(_) => "still running, and whole up to its last heartbeat".to_owned(),
+        RunEnd::Later(_) => "it goes on after --until".to_owned(),
         RunEnd::Open => "not closed".to_owned(),
     }
 }

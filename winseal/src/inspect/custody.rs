@@ -15,10 +15,12 @@ use crate::proto::checkpoint::{Checkpoint, Point};
 use crate::proto::finding::{Finding, Findings, Kind, Verdict};
 use crate::proto::listing::{Flaw, Listed, Listing, Retention};
 use crate::proto::manifest::{Cursor, Entry, Mark, STORE_SUBJECT, part_name};
+use crate::proto::period::Period;
 use crate::proto::segment::split_segment_name;
 use crate::proto::text::{counted, human_size, printable, short_time};
 use crate::ssh::manifest_key::Certifier;
 use crate::store::folders::{Folder, Keeper};
+use crate::store::vault::host_of;
 use crate::store::{files_in, manifest};
 
 /// A segment by its run's name and its index.
@@ -66,9 +68,14 @@ pub struct Receipt {
 impl Custody {
     /// Call it after the files were listed, so that it knows of them all. Differences since
     /// `recent` are passed over.
-    pub fn examine(catalog: &Catalog, request: &Request, recent: Option<i64>) -> Result<Self> {
+    pub fn examine(
+        catalog: &Catalog,
+        request: &Request,
+        recent: Option<i64>,
+        is_selected: impl Fn(usize) -> bool,
+    ) -> Result<Self> {
         let (mut custody, mut unmet) = (Self::default(), request.checkpoint.0.iter().collect::<BTreeSet<&Point>>());
-        for (position, folder) in catalog.folders.iter().enumerate() {
+        for (position, folder) in catalog.folders.iter().enumerate().filter(|(position, _)| is_selected(*position)) {
             custody.read(position, folder, request, &mut unmet)?;
         }
         let mut longest: BTreeMap<SegmentId, u64> = BTreeMap::new();
@@ -77,11 +84,11 @@ impl Custody {
             longest.entry(id).and_modify(|known| *known = len.max(*known)).or_insert(len);
         }
         for (position, kept) in &mut custody.folders {
-            let findings = kept.check_files(&files[*position], &longest, recent);
+            let findings = kept.check_files(&files[*position], &longest, recent, request.period);
             custody.findings.extend(findings.into_iter().map(|finding| (Some(*position), finding)));
         }
         custody.check_names(catalog);
-        custody.check_hosts(recent);
+        custody.check_hosts(recent, request);
 
         let is_store = |kept: &Kept| kept.listing.subject == STORE_SUBJECT;
         let servers = || catalog.folders.iter().filter(|folder| folder.keeper == Keeper::Server || folder.has_manifest);
@@ -98,7 +105,7 @@ impl Custody {
                 .iter()
                 .find(|(_, kept)| kept.listing.subject == point.subject)
                 .map(|(position, _)| *position);
-            if holder.is_none() && is_by_host {
+            if holder.is_none() && (is_by_host || !is_asked_for(&point.subject, request)) {
                 custody.checkpoint.0.insert(point.clone());
                 continue;
             }
@@ -266,7 +273,7 @@ impl Custody {
         }
     }
 
-    fn check_hosts(&mut self, recent: Option<i64>) {
+    fn check_hosts(&mut self, recent: Option<i64>, request: &Request) {
         let stores: Vec<&Kept> = self.folders.values().filter(|kept| kept.listing.subject == STORE_SUBJECT).collect();
         for (position, Kept { listing, path, .. }) in self.folders.iter().filter(|(_, kept)| kept.is_trusted) {
             let is_enrolled = stores.iter().any(|store| store.listing.nodes.contains_key(&listing.subject));
@@ -283,7 +290,9 @@ impl Custody {
                 .filter(|(folder, _)| present.contains(folder.as_str()))
                 .map(|(_, node)| node.added.mark)
                 .max();
-            for (folder, node) in nodes.iter().filter(|(folder, _)| !present.contains(folder.as_str())) {
+            for (folder, node) in
+                nodes.iter().filter(|(folder, _)| !present.contains(folder.as_str()) && is_asked_for(folder, request))
+            {
                 // A crash can leave a node's folder without a manifest, before anything was stored.
                 let is_empty = files_in(&store.path.join(folder)).is_ok_and(|files| files.len() <= 1);
                 let is_certain =
@@ -322,6 +331,7 @@ impl Kept {
         files: &BTreeMap<String, u64>,
         longest: &BTreeMap<SegmentId, u64>,
         recent: Option<i64>,
+        period: Period,
     ) -> Vec<Finding> {
         let (segments, mut findings) = (&self.listing.segments, Findings::default());
         let newest_present = files.keys().filter_map(|name| segments.get(name)?.begun).max();
@@ -338,7 +348,9 @@ impl Kept {
         for (name, listed) in segments.iter().filter(|(_, listed)| !listed.is_pruned) {
             let (what, found) = (shown(&self.path.join(name)), files.get(name).copied());
             let is_whole = listed.digest.is_some();
-            if is_whole && found > Some(listed.len) {
+            if self.is_trusted && is_whole && !period.starts_by(listed.last_time()) {
+                continue;
+            } else if is_whole && found > Some(listed.len) {
                 findings.push(Finding::new(
                     Verdict::Tampered,
                     Kind::Altered,
@@ -398,6 +410,10 @@ impl Account<'_> {
             ((run_name.to_owned(), indices.start), (run_name.to_owned(), indices.end.max(indices.start)));
         self.awaited.range::<&SegmentId, _>(&first..&end).count() as u64
     }
+}
+
+fn is_asked_for(subject: &str, request: &Request) -> bool {
+    host_of(subject).is_none_or(|host| request.selects(host))
 }
 
 fn vanished(what: &str, how: &str, is_certain: bool) -> Finding {

@@ -1,12 +1,16 @@
 //! The result of verifying, as JSON and as text.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
+use crate::proto::acknowledgement::Acknowledgement;
 use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Finding, Kind, Verdict};
-use crate::proto::text::{counted, rfc3339};
+use crate::proto::note::RunInfo;
+use crate::proto::text::{counted, printable, rfc3339};
 use crate::proto::{Digest, sha256};
 
 /// The field names are those of `verify --json`.
@@ -19,6 +23,8 @@ pub struct Report {
     pub findings: Vec<FindingReport>,
     #[serde(skip)]
     pub checkpoint: Checkpoint,
+    #[serde(skip)]
+    acknowledgements: Vec<Acknowledgement>,
 }
 
 /// One chain. A host that has started anew has several.
@@ -41,6 +47,20 @@ pub struct HostReport {
     /// On the server's clock.
     pub last_arrival: Option<String>,
     pub pruned: Option<Pruning>,
+    /// The first run's, and each that differs from the one before.
+    pub policies: Vec<Policy>,
+    #[serde(skip)]
+    pub span: Option<(i64, i64)>,
+    /// The newest run, unless it goes on.
+    #[serde(skip)]
+    pub stopped_after_run: Option<u64>,
+}
+
+/// What the agent sealed that it was recording, and for whom.
+#[derive(Debug, Serialize)]
+pub struct Policy {
+    pub from_run: u64,
+    pub settings: BTreeMap<String, Value>,
 }
 
 /// The last prune that a signed manifest has for a chain.
@@ -56,6 +76,8 @@ pub struct Pruning {
 #[derive(Debug, Serialize)]
 pub struct Gap {
     pub after_run: u64,
+    #[serde(skip)]
+    pub span: (i64, i64),
     pub from: String,
     pub to: String,
     pub seconds: f64,
@@ -74,6 +96,15 @@ pub struct FindingReport {
     pub last_seq: Option<u64>,
     pub time: Option<String>,
     pub message: String,
+    /// It then counts for no verdict.
+    pub acknowledged: Option<Acknowledged>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Acknowledged {
+    pub reason: String,
+    pub by: String,
+    pub time: String,
 }
 
 /// The run that a finding is about, if that is known.
@@ -84,21 +115,63 @@ pub struct Place {
     pub digest: Digest,
 }
 
+impl Policy {
+    pub fn new(from_run: u64, info: &RunInfo) -> Self {
+        let watches = info.watches.iter().map(|watch| {
+            format!("{}:{}:{}", watch.paths.first().map_or("", String::as_str), watch.access, watch.label)
+        });
+        let more = [
+            ("watch", json!(watches.collect::<Vec<_>>())),
+            ("auditors", json!(info.auditors)),
+            ("readers", json!(info.readers)),
+        ];
+        Self {
+            from_run,
+            settings: info
+                .policy
+                .clone()
+                .into_iter()
+                .chain(more.map(|(name, value)| (name.to_owned(), value)))
+                .collect(),
+        }
+    }
+}
+
 impl Report {
+    pub fn new(checkpoint: Checkpoint, acknowledgements: &[Acknowledgement]) -> Self {
+        Self { checkpoint, acknowledgements: acknowledgements.to_vec(), ..Self::default() }
+    }
+
     pub fn add_host(&mut self, host: HostReport) {
         self.records += host.records;
         self.lost = self.lost.saturating_add(host.lost);
         self.hosts.push(host);
     }
 
-    pub fn add(&mut self, place: Place, finding: Finding) {
+    /// Returns the verdict that it counts for.
+    pub fn add(&mut self, place: Place, finding: Finding) -> Verdict {
         let Finding { verdict, kind, lane, records, time, message } = finding;
         let (first_seq, last_seq) = records.map(|records| records.into_inner()).unzip();
-        // The same in every check of the same log. Only a finding that names no record goes by its words.
-        let subject = first_seq.map_or(message.clone(), |seq| format!("{} {seq}", lane.unwrap_or(0)));
+        // The same in every check of the same log. A finding that names no record goes by its words, less
+        // the folders that this copy is in.
+        let words = || {
+            message
+                .split(' ')
+                .filter_map(|word| word.rsplit('/').next().filter(|_| !word.ends_with(':') || word.ends_with(".wseg:")))
+        };
+        let subject = match first_seq {
+            Some(seq) => format!("{} {seq}", lane.unwrap_or(0)),
+            None => place.host.as_deref().into_iter().chain(words()).collect::<Vec<_>>().join(" "),
+        };
         let kind_name = serde_json::to_string(&kind).expect("a kind is a string");
         let id = hex::encode(&sha256(&[&place.digest, kind_name.as_bytes(), subject.as_bytes()].concat())[..8]);
-        self.verdict = self.verdict.max(verdict);
+        let covers =
+            |known: &&Acknowledgement| known.id == id && last_seq <= known.last_seq && verdict != Verdict::Tampered;
+        let acknowledged = self.acknowledgements.iter().rfind(covers).cloned();
+        let acknowledged =
+            acknowledged.map(|Acknowledgement { reason, by, time, .. }| Acknowledged { reason, by, time });
+        let counted_as = if acknowledged.is_some() { Verdict::Intact } else { verdict };
+        self.verdict = self.verdict.max(counted_as);
         let Place { host, run, .. } = place;
         self.findings.push(FindingReport {
             id,
@@ -111,15 +184,26 @@ impl Report {
             last_seq,
             time: time.map(rfc3339),
             message,
+            acknowledged,
         });
+        counted_as
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let (records, findings) = (counted(self.records, "record"), counted(self.findings.len() as u64, "finding"));
-        writeln!(output, "{}: {records} verified, {} lost, {findings}", self.verdict.name(), self.lost)?;
-        self.findings.iter().try_for_each(|finding| writeln!(output, "  {finding}"))?;
+        let acknowledged = match self.findings.iter().filter(|finding| finding.acknowledged.is_some()).count() {
+            0 => String::new(),
+            count => format!(", {count} acknowledged"),
+        };
+        writeln!(output, "{}: {records} verified, {} lost, {findings}{acknowledged}", self.verdict.name(), self.lost)?;
+        for finding in &self.findings {
+            writeln!(output, "  {finding} (id {})", finding.id)?;
+            if let Some(Acknowledged { reason, by, time }) = &finding.acknowledged {
+                writeln!(output, "    {}", printable(&format!("acknowledged by {by} at {time}: {reason}")))?;
+            }
+        }
         self.hosts.iter().try_for_each(|host| write!(output, "\n{host}"))
     }
 }
@@ -132,6 +216,7 @@ impl fmt::Display for HostReport {
         if let (Some(from), Some(to)) = (&self.from, &self.to) {
             writeln!(output, "  covers  {from} to {to}")?;
         }
+        self.policies.iter().try_for_each(|policy| writeln!(output, "  policy  {policy}"))?;
         if let Some(Pruning { before_run, before_segment, time, policy }) = &self.pruned {
             writeln!(output, "  pruned  all before run {before_run}, segment {before_segment}, at {time} ({policy})")?;
         }
@@ -149,6 +234,25 @@ impl fmt::Display for HostReport {
             Some(bytes @ 1..) => writeln!(output, "  tail    {bytes} bytes are only on the host, not on the server"),
             _ => Ok(()),
         }
+    }
+}
+
+impl fmt::Display for Policy {
+    /// Leaves out what is off or empty, and the tuning, which changes nothing that is recorded.
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let word = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        write!(output, "from run {}:", self.from_run)?;
+        for (name, value) in self.settings.iter().filter(|(name, _)| !name.ends_with("_ns") && *name != "flush") {
+            let text = match value {
+                Value::Null | Value::Bool(false) => String::new(),
+                Value::Array(items) => items.iter().map(word).collect::<Vec<_>>().join(","),
+                value => word(value),
+            };
+            if !text.is_empty() {
+                write!(output, " {}", printable(&format!("{name}={text}")))?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,9 @@ use crate::inspect::catalog::{RunFiles, shown};
 use crate::inspect::custody::{Account, Custody};
 use crate::inspect::keys::{Check, RunKeys};
 use crate::inspect::order::{Reorder, RunIdentity, Sink};
+use crate::inspect::scope::Scope;
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
+use crate::inspect::verify::Request;
 use crate::kernel::clock::wall_time;
 use crate::proto::bytes::{Malformed, Reader};
 use crate::proto::finding::{Finding, Kind, Verdict};
@@ -20,9 +22,8 @@ use crate::proto::listing::Retention;
 use crate::proto::note::{Loss, Note};
 use crate::proto::opening::{Announcement, TAGS_PER_RECORD};
 use crate::proto::pack::{Record, Unpacked};
-use crate::proto::ratchet::{RunKey, Secret, TREE_DEPTH};
+use crate::proto::ratchet::{RunKey, TREE_DEPTH};
 use crate::proto::segment::frame_kind;
-use crate::store::age_keys::Identities;
 
 /// Blocks are checked in parallel, in batches that are small enough to stay in the CPUs' caches.
 const BATCH_BYTES: usize = 512 << 10;
@@ -38,7 +39,6 @@ pub enum Access {
 
 pub struct RunOutcome {
     pub access: Access,
-    pub link_key: Option<Secret>,
     pub has_records: bool,
     pub summary: RunSummary,
     pub findings: Vec<Finding>,
@@ -49,6 +49,8 @@ pub struct RunOutcome {
 #[derive(Clone, Copy)]
 pub struct Position<'a> {
     pub follows_records: bool,
+    pub scope: Scope<'a>,
+    pub run_key: Option<&'a RunKey>,
     pub custody: &'a Custody,
     pub account: &'a Account<'a>,
     /// When the files were listed. The log may have grown since.
@@ -60,18 +62,17 @@ pub struct Position<'a> {
 pub fn check_run(
     files: &RunFiles,
     position: Position,
-    identities: &Identities,
+    request: &Request,
     mut sink: Option<&mut (dyn Sink + '_)>,
 ) -> Result<RunOutcome> {
-    let opening = &files.opening;
+    let (opening, run_key, identities) = (&files.opening, position.run_key, &request.identities);
+    if files.segments.is_empty() || matches!(position.scope, Scope::Before | Scope::After) {
+        let access = if run_key.is_some() { Access::Verify } else { Access::None };
+        let has_records = files.segments.values().flatten().any(|copy| copy.has_frames);
+        return Ok(RunOutcome { access, has_records, findings: Vec::new(), ..unreadable("") });
+    }
     if opening.tags != TAGS_PER_RECORD {
         return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));
-    }
-    let run_key = identities.unwrap(&opening.wrapped_secret).map(|secret| RunKey::new(&secret, &files.digest));
-    if files.segments.is_empty() {
-        let (access, link_key) =
-            (if run_key.is_some() { Access::Verify } else { Access::None }, run_key.as_ref().map(RunKey::link_key));
-        return Ok(RunOutcome { access, link_key, has_records: false, findings: Vec::new(), ..unreadable("") });
     }
     if let Some(sink) = &mut sink {
         sink.begin_run(RunIdentity {
@@ -81,9 +82,9 @@ pub fn check_run(
             is_verified: run_key.is_some(),
         });
     }
-    let mut keys = run_key.as_ref().map(|run_key| RunKeys::new(identities, run_key, opening));
+    let mut keys = run_key.map(|run_key| RunKeys::new(identities, run_key, opening));
     let mut checker = Checker {
-        ledger: Ledger::new(opening.lanes),
+        ledger: Ledger::new(opening.lanes, request.period),
         lanes: (0..opening.lanes).map(|_| Reorder::default()).collect(),
         seq_limit: 1 << (TREE_DEPTH + usize::from(opening.epoch_bits)),
         sink,
@@ -96,7 +97,15 @@ pub fn check_run(
     let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
     // The first segment that has not been read to its end.
     let mut due = 0;
-    for (count, (index, copies)) in files.segments.iter().enumerate() {
+    if let Scope::From(index, milestone) = position.scope {
+        checker.ledger.start_at(&milestone.numbers);
+        due = index;
+    }
+    let first_index = due;
+    for (count, (index, copies)) in files.segments.range(first_index..).enumerate() {
+        if checker.ledger.past_the_period().is_some() {
+            break;
+        }
         let segment = Segment::read(copies, identities, |copy| position.custody.receipt(copy, checker.sink.is_some()))?;
         if count == 0 && keys.is_none() && !segment.is_readable {
             return Ok(unreadable("it is encrypted to another key; add that one with --key"));
@@ -116,13 +125,14 @@ pub fn check_run(
         unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
         unshipped_bytes += segment.unshipped_bytes;
         checker.take_segment(segment, keys.as_mut())?;
+        request.progress.iter().for_each(|progress| progress.advance(copies.iter().map(|copy| copy.bytes).sum()));
     }
 
     let recent = position
         .max_heartbeat_age
         .map(|age| age.as_nanos() as i64)
         .map(|age| (position.listed_at.saturating_sub(age), wall_time().saturating_add(age)));
-    let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > 0);
+    let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > first_index);
     let (summary, mut findings) = checker.finish(Circumstances { start_is_absent, recent }, &unended)?;
     if run_key.is_none() {
         findings.push(Finding::new(
@@ -133,7 +143,6 @@ pub fn check_run(
     }
     Ok(RunOutcome {
         access: if run_key.is_some() { Access::Verify } else { Access::Read },
-        link_key: run_key.as_ref().map(RunKey::link_key),
         has_records: first_with_records.is_some(),
         summary,
         findings,
@@ -155,7 +164,7 @@ fn absence(files: &RunFiles, indices: Range<u64>, is_start: bool, account: &Acco
         |some: &Range<u64>| account.awaited(&files.opening.name(), some.clone()) == some.end.saturating_sub(some.start);
     match () {
         () if indices.is_empty() => None,
-        () if unpruned.is_empty() => Some(Absence::Pruned),
+        () if unpruned.is_empty() => Some(Absence::Accounted),
         () if is_awaited(&unpruned) => Some(Absence::Backlog),
         () => (is_start || is_awaited(&unclaimed)).then_some(Absence::Expired),
     }
@@ -163,14 +172,7 @@ fn absence(files: &RunFiles, indices: Range<u64>, is_start: bool, account: &Acco
 
 fn unreadable(why: &str) -> RunOutcome {
     let findings = vec![Finding::new(Verdict::Incomplete, Kind::Unreadable, why)];
-    RunOutcome {
-        access: Access::None,
-        link_key: None,
-        has_records: true,
-        summary: RunSummary::default(),
-        findings,
-        unshipped_bytes: 0,
-    }
+    RunOutcome { access: Access::None, has_records: true, summary: RunSummary::default(), findings, unshipped_bytes: 0 }
 }
 
 struct Checker<'a, 's> {
@@ -361,7 +363,10 @@ impl Checker<'_, '_> {
             self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, *sink))?;
             sink.end_run()?;
         }
-        let (is_closed, is_live) = (self.ledger.is_closed(), self.ledger.live_until(circumstances).is_some());
+        let (is_closed, is_live) = (
+            self.ledger.is_closed(),
+            self.ledger.live_until(circumstances).or(self.ledger.past_the_period()).is_some(),
+        );
         for (damage, time) in self.damage {
             let verdict = match damage.cause {
                 Cause::TornTail if is_live => continue,

@@ -7,15 +7,21 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::inspect::catalog::{Catalog, RunFiles, shown};
-use crate::inspect::chain::ChainCheck;
+use crate::inspect::chain::{ChainCheck, chain_of};
 use crate::inspect::custody::Custody;
+use crate::inspect::expectations::report_absent_hosts;
 use crate::inspect::order::Sink;
 use crate::inspect::report::{Place, Report};
 use crate::inspect::run::{Access, Position, RunOutcome, check_run};
+use crate::inspect::scope::{Scope, scopes};
 use crate::kernel::clock::wall_time;
 use crate::proto::Digest;
+use crate::proto::acknowledgement::Acknowledgement;
 use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Finding, Kind, Verdict};
+use crate::proto::period::Period;
+use crate::proto::ratchet::RunKey;
+use crate::proto::text::matches_pattern;
 use crate::ssh::manifest_key::ServerKeys;
 use crate::store::age_keys::Identities;
 use crate::store::vault::host_of;
@@ -30,52 +36,77 @@ pub struct Request {
     pub checkpoint: Checkpoint,
     /// With `--live`: how old a heartbeat may be to stand for a close.
     pub max_heartbeat_age: Option<Duration>,
+    /// Patterns. With none, every host.
+    pub hosts: Vec<String>,
+    pub period: Period,
+    pub max_gap: Option<Duration>,
+    pub expected_hosts: BTreeSet<String>,
+    pub acknowledgements: Vec<Acknowledgement>,
+    pub progress: Option<Box<dyn Progress>>,
+}
+
+/// Counts the bytes of segments.
+pub trait Progress {
+    fn expect(&self, bytes: u64);
+
+    fn advance(&self, bytes: u64);
+}
+
+/// A chain, before its segments are read.
+struct Planned<'a> {
+    id: &'a Digest,
+    runs: Vec<&'a RunFiles>,
+    keys: Vec<Option<RunKey>>,
+    scopes: Vec<Scope<'a>>,
+}
+
+impl Request {
+    pub fn selects(&self, host: &str) -> bool {
+        self.hosts.is_empty() || self.hosts.iter().any(|pattern| matches_pattern(pattern.as_bytes(), host.as_bytes()))
+    }
 }
 
 /// Hands each sound event to `sink`, if there is one. An error means that nothing could be checked.
 pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Result<Report> {
     let listed_at = wall_time();
     let catalog = Catalog::build(&request.paths, request.max_heartbeat_age.is_some())?;
+    let chains = plan(&catalog, request);
+    let holders: BTreeSet<usize> =
+        chains.iter().flat_map(|chain| &chain.runs).flat_map(|run| &run.folders).copied().collect();
+    let is_selected = |folder: usize| {
+        let name = catalog.folders[folder].path.file_name().unwrap_or_default().to_string_lossy();
+        holders.contains(&folder) || host_of(&name).is_none_or(|host| request.selects(host))
+    };
     let recent = request.max_heartbeat_age.map(|age| listed_at.saturating_sub(age.as_nanos() as i64));
-    let mut custody = Custody::examine(&catalog, request, recent)?;
-    let (mut unplaced, checkpoint) = (std::mem::take(&mut custody.findings), std::mem::take(&mut custody.checkpoint));
-    let mut report = Report { checkpoint, ..Report::default() };
-    catalog.strays.iter().for_each(|stray| report.add(Place::default(), stray.clone()));
+    let mut custody = Custody::examine(&catalog, request, recent, is_selected)?;
+    let mut unplaced = std::mem::take(&mut custody.findings);
+    let mut report = Report::new(std::mem::take(&mut custody.checkpoint), &request.acknowledgements);
+    for (_, stray) in catalog.strays.iter().filter(|(folder, _)| is_selected(*folder)) {
+        report.add(Place::default(), stray.clone());
+    }
 
-    let mut chains: Vec<(&Digest, Vec<&RunFiles>)> =
-        catalog.chains.iter().map(|(id, runs)| (id, runs.values().collect())).collect();
-    chains.sort_by_key(|(_, runs)| runs.last().map(|run| &run.opening.host));
+    request.progress.iter().for_each(|progress| progress.expect(chains.iter().map(Planned::bytes).sum()));
     let mut best_access = None;
-    for (id, runs) in chains {
-        let mut outcomes: Vec<RunOutcome> = Vec::new();
+    for Planned { id, runs, keys, scopes } in &chains {
         let holders: BTreeSet<usize> = runs.iter().flat_map(|run| &run.folders).copied().collect();
-        let (account, mut follows_records) = (custody.account(id, &runs, &holders), false);
-        for run in &runs {
+        let (account, mut follows_records) = (custody.account(id, runs, &holders), false);
+        let mut outcomes: Vec<RunOutcome> = Vec::new();
+        for ((run, run_key), scope) in runs.iter().zip(keys).zip(scopes) {
             // By number, which the newest run shares with any start that was aborted before it.
             let is_newest = runs.last().is_some_and(|last| last.opening.run == run.opening.run);
             let max_heartbeat_age = request.max_heartbeat_age.filter(|_| is_newest);
-            let outcome = check_run(
-                run,
-                Position { follows_records, custody: &custody, account: &account, listed_at, max_heartbeat_age },
-                &request.identities,
-                sink.as_deref_mut(),
-            )?;
+            let (scope, run_key, custody, account) = (*scope, run_key.as_ref(), &custody, &account);
+            let position = Position { follows_records, scope, run_key, custody, account, listed_at, max_heartbeat_age };
+            let outcome = check_run(run, position, request, sink.as_deref_mut())?;
             follows_records |= outcome.has_records;
             best_access = best_access.max(Some(outcome.access));
             outcomes.push(outcome);
         }
         let about_its_folders =
             unplaced.extract_if(.., |(folder, _)| folder.is_some_and(|folder| holders.contains(&folder)));
-        let check = ChainCheck {
-            id,
-            runs: &runs,
-            outcomes: &outcomes,
-            holders: &holders,
-            catalog: &catalog,
-            custody: &custody,
-            account,
-            request,
-        };
+        let (outcomes, holders, catalog, custody) = (&outcomes[..], &holders, &catalog, &custody);
+        let check =
+            ChainCheck { id, runs, keys, scopes, outcomes, holders, catalog, custody, account, request, listed_at };
         check.report(about_its_folders.map(|(_, finding)| finding).collect(), &mut report);
     }
     for (folder, finding) in unplaced {
@@ -83,13 +114,51 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
         report.add(Place { host, ..Place::default() }, finding);
     }
     report_absent_chains(request, &catalog, &mut report);
+    report_absent_hosts(request, &mut report);
 
     let needed = if sink.is_some() { Access::Read } else { Access::Verify };
-    let has_vanished = best_access.is_none() && report.findings.iter().any(|finding| finding.kind == Kind::Vanished);
-    if best_access < Some(needed) && report.verdict != Verdict::Tampered && !has_vanished {
+    let is_absence = |kind| matches!(kind, Kind::Vanished | Kind::MissingHost);
+    let is_all_absent = best_access.is_none() && report.findings.iter().any(|finding| is_absence(finding.kind));
+    if best_access < Some(needed) && report.verdict != Verdict::Tampered && !is_all_absent {
         bail!(why_nothing_was_checked(request, &catalog, &report, best_access));
     }
+    if report.findings.is_empty() && chains.iter().flat_map(|chain| &chain.scopes).all(|scope| *scope == Scope::After) {
+        bail!("the log begins after --until, so nothing was checked");
+    }
     Ok(report)
+}
+
+/// The selected chains, by host. A chain is a host's if any of its runs has that name.
+fn plan<'a>(catalog: &'a Catalog, request: &Request) -> Vec<Planned<'a>> {
+    let selected =
+        catalog.chains.iter().filter(|(_, runs)| runs.values().any(|run| request.selects(&run.opening.host)));
+    let key_of =
+        |run: &&RunFiles| Some(RunKey::new(&request.identities.unwrap(&run.opening.wrapped_secret)?, &run.digest));
+    let planned = selected.map(|(id, runs)| {
+        let runs: Vec<&RunFiles> = runs.values().collect();
+        let keys: Vec<_> = runs.iter().map(key_of).collect();
+        let scopes = scopes(&runs, &keys, &chain_of(&runs, &keys, |_| true), request.period);
+        Planned { id, runs, keys, scopes }
+    });
+    let mut chains: Vec<Planned> = planned.collect();
+    chains.sort_by_key(|chain| chain.runs.last().map(|run| &run.opening.host));
+    chains
+}
+
+impl Planned<'_> {
+    fn bytes(&self) -> u64 {
+        let first_index = |scope: &Scope| match scope {
+            Scope::Before | Scope::After => None,
+            Scope::From(index, _) => Some(*index),
+            Scope::Whole => Some(0),
+        };
+        let segments = self
+            .runs
+            .iter()
+            .zip(&self.scopes)
+            .filter_map(|(run, scope)| Some(run.segments.range(first_index(scope)?..)));
+        segments.flatten().flat_map(|(_, copies)| copies).map(|copy| copy.bytes).sum()
+    }
 }
 
 /// Chains that `--chain` or an agent's head names, and of which not one segment is left.
@@ -114,10 +183,13 @@ fn why_nothing_was_checked(
     let reason =
         report.findings.iter().find(|finding| finding.kind == Kind::Unreadable).map(|finding| finding.message.as_str());
     match (best_access, catalog.strays.first()) {
+        (None, _) if !catalog.chains.is_empty() => {
+            format!("no host in {places} matches --host; `winseal ls` lists them")
+        }
         (None, None) => {
             format!("there is no log in {places}: no file ends in .wseg; name an agent's or a server's --dir")
         }
-        (None, Some(stray)) => format!("no segment in {places} can be read: {}", stray.message),
+        (None, Some((_, stray))) => format!("no segment in {places} can be read: {}", stray.message),
         (Some(Access::Read), _) => {
             "this is a reader's key, which cannot check tags; verify needs an auditor's key".to_owned()
         }

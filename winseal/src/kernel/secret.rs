@@ -51,6 +51,9 @@ fn lock_stack() -> rustix::io::Result<()> {
 /// A value in pages of its own that are never swapped, dumped or inherited.
 pub struct Locked<T: Zeroable + Copy>(NonNull<T>);
 
+// SAFETY: it owns its pages, as a `Box` does.
+unsafe impl<T: Zeroable + Copy + Send> Send for Locked<T> {}
+
 impl<T: Zeroable + Copy> Locked<T> {
     /// Starts as zeros. Also keeps the whole process from being dumped or traced without privilege.
     pub fn new() -> Result<Self, Error> {

@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use crate::proto::Digest;
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::opening::{Head, Opening};
-use crate::proto::ratchet::Secret;
+use crate::proto::ratchet::{RunKey, Tick};
 
 /// A run, as far as its neighbours are concerned.
 pub struct Link<'a> {
     pub opening: &'a Opening,
     pub digest: Digest,
     /// `None` if no key at hand opens the run.
-    pub link_key: Option<Secret>,
+    pub run_key: Option<&'a RunKey>,
     /// Whether any of its segments holds a block of records.
     pub has_records: bool,
 }
@@ -108,15 +108,32 @@ impl<'a> Chain<'a> {
         heads.iter().filter(|head| head.chain == chain).map(problem).min().unwrap_or(Some("its head is missing"))
     }
 
+    pub fn predecessor(&self, position: usize) -> Option<usize> {
+        self.by_digest.get(&self.links[position].opening.predecessor).copied()
+    }
+
+    /// For each run that is linked all the way to the first, a time by which all before it had ended.
+    ///
+    /// It is the latest on the way: an intruder's own run can give its successor any time.
+    pub fn proven_starts(&self) -> Vec<Option<Tick>> {
+        let mut starts: Vec<Option<Tick>> = Vec::new();
+        for (position, link) in self.links.iter().enumerate() {
+            let before = self.predecessor(position).filter(|_| self.is_vouched_for(link) == Some(true));
+            let start = before.and_then(|before| Some(starts.get(before)?.as_ref()?.max(&link.opening.link_time)));
+            starts.push(if link.opening.run == 1 { Some(0) } else { start.copied() });
+        }
+        starts
+    }
+
     /// `None` if that cannot be checked.
     fn is_vouched_for(&self, link: &Link) -> Option<bool> {
         let before = &self.links[*self.by_digest.get(&link.opening.predecessor)?];
         let is_next = before.opening.run.checked_add(1) == Some(link.opening.run);
-        Some(is_next && link.opening.link == link.opening.link_under(before.link_key.as_ref()?))
+        Some(is_next && link.opening.is_linked_to(before.run_key?))
     }
 
     fn is_genuine(&self, head: &Head) -> Option<bool> {
         let link = &self.links[*self.by_digest.get(&head.opening)?];
-        Some(*head == Head::new(link.opening.chain_id(), link.digest, link.link_key.as_ref()?))
+        Some(*head == Head::new(link.opening.chain_id(), link.digest, link.run_key?))
     }
 }

@@ -64,6 +64,8 @@ pub enum Kind {
     Altered,
     Unlisted,
     RolledBack,
+    Gap,
+    MissingHost,
     Lost,
 }
 

@@ -3,7 +3,8 @@
 use winseal_common::record::Header;
 
 use crate::proto::finding::{Finding, Findings, Kind, Verdict};
-use crate::proto::note::{Close, Loss, Note};
+use crate::proto::note::{Close, Loss, Note, RunInfo};
+use crate::proto::period::Period;
 use crate::proto::presence::Presence;
 
 /// No record is stored this many numbers late: the agent would have run out of keys waiting for it.
@@ -27,6 +28,7 @@ pub struct Ledger {
     clock_offsets: Option<Extremes>,
     summary: RunSummary,
     forked: bool,
+    period: Period,
 }
 
 #[derive(Default)]
@@ -40,13 +42,17 @@ struct Lane {
     heartbeat: Option<(u64, i64)>,
     close: Option<u64>,
     gaps: Vec<Gap>,
+    /// The highest heartbeat from before the period, and the lowest from within or after it.
+    around_since: (Option<u64>, Option<u64>),
+    /// The number and time of the lowest heartbeat from after the period.
+    past_until: Option<(u64, i64)>,
 }
 
 /// Why some segments of a run are not there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Absence {
-    /// The server's signed manifest says so.
-    Pruned,
+    /// The server's signed manifest says so, or a milestone that they are from before the period.
+    Accounted,
     /// The server has yet to get them.
     Backlog,
     /// They may have expired, but nothing vouches for that.
@@ -94,8 +100,8 @@ pub struct RunSummary {
     /// The times of its first and last records, in nanoseconds since 1970.
     pub span: Option<(i64, i64)>,
     pub end: RunEnd,
-    /// Whether the agent sealed that it was shipping to a server.
-    pub has_server: bool,
+    /// What the agent sealed about itself.
+    pub info: Option<Box<RunInfo>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -103,6 +109,8 @@ pub enum RunEnd {
     Closed(Close),
     /// Still going, and whole up to a recent heartbeat at this time.
     Live(i64),
+    /// Whole up to a heartbeat at this time, which is after the period.
+    Later(i64),
     #[default]
     Open,
 }
@@ -117,7 +125,7 @@ pub struct Circumstances {
 }
 
 impl Ledger {
-    pub fn new(lanes: u16) -> Self {
+    pub fn new(lanes: u16, period: Period) -> Self {
         Self {
             lanes: (0..lanes).map(|_| Lane::default()).collect(),
             findings: Findings::default(),
@@ -128,6 +136,7 @@ impl Ledger {
             clock_offsets: None,
             summary: RunSummary::default(),
             forked: false,
+            period,
         }
     }
 
@@ -160,10 +169,20 @@ impl Ledger {
     }
 
     pub fn note(&mut self, header: &Header, note: &Note) {
-        let (seq, time) = (header.seq, self.wall_time(header));
+        let seq = header.seq;
         let lane = &mut self.lanes[usize::from(header.lane)];
         match note {
-            Note::Heartbeat { durable, .. } => {
+            Note::Heartbeat { durable, clock_offset } => {
+                // By its own clock, which no note of an intruder's can shift.
+                let time = (header.time as i64).wrapping_add(*clock_offset);
+                let (before, after) = &mut lane.around_since;
+                match self.period.starts_by(time) {
+                    true => *after = Some(after.map_or(seq, |lowest| lowest.min(seq))),
+                    false => *before = Some(seq).max(*before),
+                }
+                if self.period.ends_before(time) && lane.past_until.is_none_or(|(lowest, _)| seq < lowest) {
+                    lane.past_until = Some((seq, time));
+                }
                 lane.durable = lane.durable.max(seq.min(*durable));
                 lane.heartbeat = lane.heartbeat.max(Some((seq, time)));
             }
@@ -175,7 +194,7 @@ impl Ledger {
                 lane.gaps.iter_mut().rev().take_while(|gap| gap.below.is_none()).for_each(|gap| gap.below = Some(seq));
                 // The first, since an intruder can seal a later one.
                 if self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) {
-                    self.summary.has_server = info.has_server();
+                    self.summary.info = Some(info.clone());
                 }
             }
             Note::Loss(loss) => self.loss(header, loss),
@@ -183,11 +202,18 @@ impl Ledger {
         }
     }
 
+    /// Call it first, if the run is read from a milestone on.
+    pub fn start_at(&mut self, numbers: &[u64]) {
+        for (lane, number) in self.lanes.iter_mut().zip(numbers) {
+            lane.gaps.push(Gap { why: Absence::Accounted, from: 0, below: Some(*number) });
+        }
+    }
+
     /// Call it before each segment that has records, with the reason if some before it are absent.
     pub fn begin_segment(&mut self, absence: Option<Absence>) {
         for lane in &mut self.lanes {
             // Only the segment right after a prune can say how far that went.
-            lane.gaps.pop_if(|gap| gap.below.is_none() && gap.why == Absence::Pruned);
+            lane.gaps.pop_if(|gap| gap.below.is_none() && gap.why == Absence::Accounted);
             lane.gaps.extend(absence.map(|why| Gap { why, from: lane.durable, below: None }));
         }
     }
@@ -195,7 +221,6 @@ impl Ledger {
     /// Takes a count of lost events, or with an empty count the marker that loss has begun.
     pub fn loss(&mut self, header: &Header, loss: &Loss) {
         let (lane, seq, time) = (header.lane, header.seq, self.wall_time(header));
-        self.summary.lost = self.summary.lost.saturating_add(loss.total());
         let goes_on = |last: &LossEpisode| {
             let awaits_count = last.lost == 0 && last.skipped == 0;
             last.lane == lane && (awaits_count || time.saturating_sub(last.last_time) < LOSS_EPISODE_GAP_NS)
@@ -257,27 +282,29 @@ impl Ledger {
     /// It takes the highest heartbeat, not the last good one, or an intruder could cut records and
     /// seal a fresh heartbeat above the hole.
     pub fn live_until(&self, circumstances: Circumstances) -> Option<i64> {
-        let vouches = |lane: &Lane| {
-            let start = lane.gaps.iter().filter_map(|gap| gap.below).max().unwrap_or(0);
-            lane.heartbeat
-                .filter(|(seq, _)| *seq >= start && lane.presence.next_absent(start) > *seq)
-                .map(|(_, time)| time)
-        };
-        let time = self.lanes.iter().map(vouches).min()??;
+        let time = self.lanes.iter().map(|lane| lane.whole_until(lane.heartbeat?)).min()??;
         let (earliest, latest) = circumstances.recent?;
         (!self.is_closed() && (earliest..=latest).contains(&time)).then_some(time)
     }
 
+    /// The time of a heartbeat after the period, if all up to that is there. The rest need not be read.
+    pub fn past_the_period(&self) -> Option<i64> {
+        self.lanes.iter().map(|lane| lane.whole_until(lane.past_until?)).min()?
+    }
+
     pub fn finish(mut self, circumstances: Circumstances) -> (RunSummary, Vec<Finding>) {
-        let live_until = self.live_until(circumstances);
+        let (later, live_until) = (self.past_the_period(), self.live_until(circumstances));
+        self.losses.retain(|episode| self.lanes[usize::from(episode.lane)].may_be_in_period(episode, later.is_some()));
+        self.summary.lost = self.losses.iter().fold(0, |lost, episode| lost.saturating_add(episode.lost));
         self.summary.span = self.times.zip(self.clock_offsets).map(|(times, offsets)| {
             (times.lowest.1.wrapping_add(offsets.lowest.1), times.highest.1.wrapping_add(offsets.highest.1))
         });
         for (index, lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
-            self.finish_lane(index as u8, lane, circumstances, live_until.is_some());
+            let vouched_to = later.and(lane.past_until).or(live_until.and(lane.heartbeat)).map(|(seq, _)| seq);
+            self.finish_lane(index as u8, lane, circumstances, vouched_to);
         }
-        if let Some(time) = live_until {
-            self.summary.end = RunEnd::Live(time);
+        if let Some(end) = later.map(RunEnd::Later).or(live_until.map(RunEnd::Live)) {
+            self.summary.end = end;
         }
         for episode in std::mem::take(&mut self.losses) {
             let finding = Finding::new(Verdict::Lossy, Kind::Lost, episode.describe());
@@ -286,17 +313,25 @@ impl Ledger {
         (self.summary, self.findings.into_vec())
     }
 
-    fn finish_lane(&mut self, index: u8, lane: Lane, circumstances: Circumstances, is_live: bool) {
+    /// `vouched_to` is a heartbeat that stands for a close.
+    fn finish_lane(&mut self, index: u8, lane: Lane, circumstances: Circumstances, vouched_to: Option<u64>) {
         // A fork excuses no hole: each branch is whole below its own heartbeats.
         let must_exist_below = lane.close.unwrap_or(0).max(lane.durable);
-        // A live run's holes above its heartbeat are records that are still on their way.
-        let on_their_way = lane.heartbeat.filter(|_| is_live).map_or(u64::MAX, |(seq, _)| seq);
         let mut reported_gap = None;
         lane.presence.for_each_hole(|hole| {
-            let (first, last) = (*hole.numbers.start(), *hole.numbers.end());
+            // A milestone's number can lie within a hole.
+            let accounted = lane
+                .gaps
+                .first()
+                .filter(|gap| gap.why == Absence::Accounted && gap.from == 0)
+                .and_then(|gap| gap.below);
+            let (first, last) = (accounted.unwrap_or(0).max(*hole.numbers.start()), *hole.numbers.end());
+            if first > last {
+                return;
+            }
             let gap = lane.gaps.iter().find(|gap| first >= gap.from && gap.below.is_some_and(|below| last < below));
             let (verdict, kind, message) = match gap.map(|gap| gap.why) {
-                Some(Absence::Pruned) => return,
+                Some(Absence::Accounted) => return,
                 Some(Absence::Backlog) => (Verdict::Incomplete, Kind::Backlog, "the server has not received them yet"),
                 Some(Absence::Expired) => (Verdict::Incomplete, Kind::MissingStart, EXPIRED),
                 None if first == 0 && circumstances.start_is_absent => {
@@ -310,7 +345,11 @@ impl Ledger {
             // Where segments meet, records of both are mixed, and one absence leaves many holes.
             let below = gap.and_then(|gap| gap.below);
             let is_reported = below.is_some() && std::mem::replace(&mut reported_gap, below) == below;
-            if first < on_their_way && !is_reported && !self.findings.covers(Kind::BadTag, index, &hole.numbers) {
+            // Holes above that heartbeat are records on their way, or outside the period.
+            if vouched_to.is_none_or(|seq| first < seq)
+                && !is_reported
+                && !self.findings.covers(Kind::BadTag, index, &hole.numbers)
+            {
                 let numbers = first..=below.map_or(last, |below| below - 1);
                 self.findings.push(Finding::new(verdict, kind, message).on(index, numbers).at(hole.time));
             }
@@ -320,7 +359,7 @@ impl Ledger {
                 let finding = Finding::new(Verdict::Tampered, Kind::Misplaced, "added after the run was closed");
                 self.report(finding.on(index, close + 1..=lane.end - 1));
             }
-            None if !is_live => {
+            None if vouched_to.is_none() => {
                 self.summary.end = RunEnd::Open;
                 let finding =
                     Finding::new(Verdict::Incomplete, Kind::Unclosed, unclosed_message(lane.end, circumstances));
@@ -336,6 +375,24 @@ impl Ledger {
     #[inline]
     fn wall_time(&self, header: &Header) -> i64 {
         (header.time as i64).wrapping_add(self.clock_offset)
+    }
+}
+
+impl Lane {
+    fn whole_until(&self, (seq, time): (u64, i64)) -> Option<i64> {
+        let start = self.gaps.iter().filter_map(|gap| gap.below).max().unwrap_or(0);
+        (seq >= start && self.presence.next_absent(start) > seq).then_some(time)
+    }
+
+    /// By number, since an intruder can give a later heartbeat an earlier time. A count can follow its
+    /// loss by a while, but then the marker is first.
+    fn may_be_in_period(&self, episode: &LossEpisode, is_cut_at_until: bool) -> bool {
+        let (before, after) = self.around_since;
+        let has_count = episode.lost > 0 || episode.skipped > 0;
+        let is_before = has_count
+            && before.is_some_and(|before| episode.last_seq < before && after.is_none_or(|after| before < after));
+        let is_after = is_cut_at_until && self.past_until.is_some_and(|(seq, _)| episode.first_seq > seq);
+        !is_before && !is_after
     }
 }
 

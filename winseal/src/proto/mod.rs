@@ -1,5 +1,6 @@
 //! Keys, formats and checks, with no I/O, clock or randomness. docs/format.md is the specification.
 
+pub mod acknowledgement;
 pub mod bytes;
 pub mod chain;
 pub mod checkpoint;
@@ -13,6 +14,7 @@ pub mod manifest;
 pub mod note;
 pub mod opening;
 pub mod pack;
+pub mod period;
 pub mod presence;
 pub mod ratchet;
 pub mod segment;

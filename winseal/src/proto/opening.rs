@@ -1,7 +1,7 @@
 //! What ties a log together: run openings, epoch announcements and the head.
 
 use crate::proto::bytes::{Malformed, Put, Reader};
-use crate::proto::ratchet::{Secret, TREE_DEPTH, authenticate};
+use crate::proto::ratchet::{LAST_TICK, RunKey, Secret, TREE_DEPTH, Tick, authenticate};
 use crate::proto::text::is_host_name;
 use crate::proto::{Digest, FORMAT_VERSION, sha256};
 
@@ -18,6 +18,9 @@ pub struct Opening {
     /// Zeros in a chain's first opening, whose digest is the chain id.
     pub chain: Digest,
     pub predecessor: Digest,
+    pub time: Tick,
+    /// That of the predecessor's link key. Later than `time` if the clock has gone back.
+    pub link_time: Tick,
     pub host: String,
     pub lanes: u16,
     pub epoch_bits: u8,
@@ -36,6 +39,8 @@ impl Opening {
             run: reader.u64()?,
             chain: reader.array()?,
             predecessor: reader.array()?,
+            time: reader.u64()?,
+            link_time: reader.u64()?,
             host: reader.text()?.to_owned(),
             lanes: reader.u16()?,
             epoch_bits: reader.u8()?,
@@ -46,7 +51,9 @@ impl Opening {
         reader.finish()?;
         let is_valid = version == FORMAT_VERSION
             && opening.run > 0
-            && (opening.run > 1 || [opening.chain, opening.predecessor, opening.link] == [[0; 32]; 3])
+            && (opening.run > 1
+                || [opening.chain, opening.predecessor, opening.link] == [[0; 32]; 3] && opening.link_time == 0)
+            && opening.time.max(opening.link_time) <= LAST_TICK
             && is_host_name(&opening.host)
             && (1..=256).contains(&opening.lanes)
             && EPOCH_BITS_ALLOWED.contains(&opening.epoch_bits);
@@ -75,9 +82,14 @@ impl Opening {
         authenticate(link_key, &[b"winseal opening", &self.linked_part()])
     }
 
+    pub fn is_linked_to(&self, predecessor: &RunKey) -> bool {
+        self.link == self.link_under(predecessor.link_ratchet(self.link_time).key())
+    }
+
     fn linked_part(&self) -> Vec<u8> {
         let mut bytes =
             [&FORMAT_VERSION.to_le_bytes()[..], &self.run.to_le_bytes(), &self.chain, &self.predecessor].concat();
+        bytes.extend([self.time, self.link_time].map(u64::to_le_bytes).as_flattened());
         bytes.put_string(self.host.as_bytes());
         bytes.extend(self.lanes.to_le_bytes());
         bytes.extend([self.epoch_bits, self.tags]);
@@ -128,8 +140,8 @@ impl Announcement {
     }
 }
 
-/// Names the newest run of an agent's folder. Only that run's link key can make it, and the next
-/// run destroys both, so it shows that no newer run was deleted.
+/// Names the newest run of an agent's folder. Only that run's secret can make it, and the next
+/// run destroys it, so it shows that no newer run was deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
     pub chain: Digest,
@@ -140,8 +152,8 @@ pub struct Head {
 impl Head {
     const MAGIC: [u8; 8] = *b"WSHEAD\x01\0";
 
-    pub fn new(chain: Digest, opening: Digest, link_key: &Secret) -> Self {
-        Self { chain, opening, proof: authenticate(link_key, &[b"winseal head", &chain, &opening]) }
+    pub fn new(chain: Digest, opening: Digest, run_key: &RunKey) -> Self {
+        Self { chain, opening, proof: authenticate(&run_key.head_key(), &[b"winseal head", &chain, &opening]) }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {

@@ -1,5 +1,6 @@
-//! The keys that come from a run's secret: one for each announcement, and the link key.
+//! The keys that come from a run's secret: one for each announcement, one for each millisecond, and the head's.
 
+use bytemuck::{Pod, Zeroable};
 use ring::{hkdf, hmac};
 use zeroize::Zeroize;
 
@@ -7,10 +8,16 @@ use crate::proto::Digest;
 
 pub type Secret = [u8; 32];
 
+/// Milliseconds since 1970, on the host's clock.
+pub type Tick = u64;
+pub const LAST_TICK: Tick = (1 << (8 * TICK_BYTES)) - 1;
+const TICK_BYTES: usize = 6;
+
 /// A lane has at most 2^40 epochs.
 pub const TREE_DEPTH: usize = 40;
 
 /// A run's secret, bound to its opening so that it serves no other.
+#[derive(Clone)]
 pub struct RunKey(Secret);
 
 impl RunKey {
@@ -19,9 +26,16 @@ impl RunKey {
         Self(authenticate(opening, &[run_secret]))
     }
 
-    /// Vouches for the next run's opening, and for `head` until then.
-    pub fn link_key(&self) -> Secret {
-        derive(&self.0, &[b"winseal link"])
+    /// Vouches for `head`. The agent uses it once.
+    pub fn head_key(&self) -> Secret {
+        derive(&self.0, &[b"winseal head"])
+    }
+
+    /// The link key at a time, and the means to any later one.
+    pub fn link_ratchet(&self, time: Tick) -> LinkRatchet {
+        let mut ratchet = LinkRatchet { time: time.min(LAST_TICK), ..LinkRatchet::zeroed() };
+        ratchet.descend(0, derive(&self.0, &[b"winseal link"]), 0);
+        ratchet
     }
 
     /// The key that vouches for one announcement, as a verifier finds it.
@@ -44,7 +58,7 @@ impl Drop for RunKey {
 ///
 /// The keys are the leaves of a binary tree, so a verifier reaches any of them in 40 steps. A plain
 /// chain would let one forged epoch number cost it hours.
-#[derive(Clone, Copy, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Zeroable)]
 pub struct AnnouncementRatchet {
     /// At each height, the root of the subtree that comes next, if it is yet to be entered.
     ahead: [Secret; TREE_DEPTH + 1],
@@ -72,6 +86,66 @@ impl AnnouncementRatchet {
         }
         (epoch, node)
     }
+}
+
+/// The link key, which moves on with the clock. What it vouches for was said no later than its time,
+/// since whoever takes it over has no way back to an earlier one.
+///
+/// Each byte of the time counts the steps along a chain, which hangs from the byte before.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct LinkRatchet {
+    time: Tick,
+    key: Secret,
+    /// For each byte, the step after the present one.
+    ahead: [Secret; TICK_BYTES],
+}
+
+impl LinkRatchet {
+    pub fn time(&self) -> Tick {
+        self.time
+    }
+
+    pub fn key(&self) -> &Secret {
+        &self.key
+    }
+
+    /// It stays where it is if the clock has gone back.
+    pub fn advance(&mut self, time: Tick) {
+        let time = time.min(LAST_TICK);
+        if let Some(level) =
+            (0..TICK_BYTES).find(|level| time > self.time && digit(time, *level) != digit(self.time, *level))
+        {
+            let passed = digit(self.time, level) + 1;
+            self.time = time;
+            self.descend(level, self.ahead[level], passed);
+        }
+    }
+
+    /// `node` is `passed` steps along the chain of this level.
+    fn descend(&mut self, from_level: usize, mut node: Secret, mut passed: u8) {
+        for level in from_level..TICK_BYTES {
+            for _ in std::mem::take(&mut passed)..digit(self.time, level) {
+                node = derive(&node, &[b"winseal next"]);
+            }
+            self.ahead[level] = derive(&node, &[b"winseal next"]);
+            node = derive(&node, &[b"winseal down"]);
+        }
+        self.key = node;
+    }
+}
+
+/// Rounds down.
+pub fn tick_of(nanoseconds: i64) -> Tick {
+    (nanoseconds.max(0) / 1_000_000) as Tick
+}
+
+pub fn nanoseconds_of(time: Tick) -> i64 {
+    time.saturating_mul(1_000_000).min(i64::MAX as u64) as i64
+}
+
+fn digit(time: Tick, level: usize) -> u8 {
+    (time >> (8 * (TICK_BYTES - 1 - level))) as u8
 }
 
 fn child(node: &Secret, side: u8) -> Secret {
@@ -105,9 +179,22 @@ pub fn authenticate(key: &Secret, parts: &[&[u8]]) -> Digest {
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::Zeroable;
-
     use super::*;
+
+    #[test]
+    fn the_link_key_agrees_with_the_verifier_and_never_goes_back() {
+        let (run, mut random) = (RunKey::new(&[1; 32], &[2; 32]), fastrand::Rng::with_seed(1));
+        let (mut ratchet, mut keys) = (run.link_ratchet(0xfe), Vec::new());
+        for _ in 0..60 {
+            let (before, longest) = (ratchet.time(), 1 << random.u8(1..42));
+            ratchet.advance(before - 1);
+            assert_eq!(ratchet.time(), before);
+            keys.push(*ratchet.key());
+            ratchet.advance(before + random.u64(1..=longest));
+            assert_eq!(bytemuck::bytes_of(&ratchet), bytemuck::bytes_of(&run.link_ratchet(ratchet.time())));
+            assert!(!keys.contains(ratchet.key()));
+        }
+    }
 
     #[test]
     fn the_ratchet_agrees_with_the_verifier_and_keeps_no_way_back() {

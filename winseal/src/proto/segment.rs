@@ -6,7 +6,7 @@ use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
 use crate::proto::bytes::{Malformed, Put, Reader};
 use crate::proto::opening::Opening;
-use crate::proto::ratchet::Secret;
+use crate::proto::ratchet::{LinkRatchet, RunKey, Secret, Tick, authenticate};
 use crate::proto::{Digest, FORMAT_VERSION, sha256};
 
 pub const EXTENSION: &str = "wseg";
@@ -29,8 +29,45 @@ pub struct SegmentHeader {
     pub opening: Opening,
     /// From 0.
     pub index: u64,
+    /// `None` in a run's first segment, and in one that a successor has added.
+    pub milestone: Option<Milestone>,
     /// The key of the blocks, as an age file for the auditors and readers.
     pub wrapped_key: Vec<u8>,
+}
+
+/// Shows that earlier segments hold nothing from after a time, so that a reader can do without them.
+/// The times in records cannot show that, since an intruder can seal any time under a later key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Milestone {
+    pub time: Tick,
+    /// By lane, the next number at that time. None from there on is in an earlier segment.
+    pub numbers: Vec<u64>,
+    pub proof: Digest,
+}
+
+impl Milestone {
+    pub fn new(link: &LinkRatchet, index: u64, numbers: Vec<u64>) -> Self {
+        let message: Vec<u8> = [index].iter().chain(&numbers).flat_map(|number| number.to_le_bytes()).collect();
+        Self { time: link.time(), numbers, proof: authenticate(link.key(), &[b"winseal milestone", &message]) }
+    }
+
+    pub fn is_genuine(&self, run_key: &RunKey, index: u64) -> bool {
+        *self == Self::new(&run_key.link_ratchet(self.time), index, self.numbers.clone())
+    }
+
+    fn parse(bytes: &[u8], lanes: u16) -> Result<Option<Self>, Malformed> {
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let mut reader = Reader(bytes);
+        let (time, numbers) = (reader.u64()?, (0..lanes).map(|_| reader.u64()).collect::<Result<_, _>>()?);
+        let milestone = Self { time, numbers, proof: reader.array()? };
+        reader.finish().map(|()| Some(milestone))
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        [self.time].iter().chain(&self.numbers).flat_map(|number| number.to_le_bytes()).chain(self.proof).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,8 +97,9 @@ impl SegmentHeader {
         if version != FORMAT_VERSION {
             return Err(HeaderError::OtherVersion(version));
         }
-        let header =
-            Self { opening: Opening::parse(body.string()?)?, index: body.u64()?, wrapped_key: body.string()?.to_vec() };
+        let (opening, index) = (Opening::parse(body.string()?)?, body.u64()?);
+        let milestone = Milestone::parse(body.string()?, opening.lanes)?;
+        let header = Self { opening, index, milestone, wrapped_key: body.string()?.to_vec() };
         body.finish()?;
         Ok((header, checked.len() + 4))
     }
@@ -70,6 +108,7 @@ impl SegmentHeader {
         let mut body = Vec::new();
         body.put_string(&self.opening.encode());
         body.extend(self.index.to_le_bytes());
+        body.put_string(&self.milestone.as_ref().map(Milestone::encode).unwrap_or_default());
         body.put_string(&self.wrapped_key);
         let mut bytes = [&FILE_MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat();
         bytes.put_string(&body);

@@ -30,13 +30,17 @@ pub enum Distrust {
 
 impl KnownHost {
     pub fn read(path: &Path, remote: &Remote) -> Result<Self, Error> {
-        let text = text_file::read(path)?;
+        Self::from_text(&text_file::read(path)?, path, remote)
+    }
+
+    /// `path` is for messages.
+    pub fn from_text(text: &str, path: &Path, remote: &Remote) -> Result<Self, Error> {
         let name = lookup_name(remote);
-        let (mut known, broken_line) = Self::parse(&text, &name, &remote.host);
+        let (mut known, broken_line) = Self::parse(text, &name, &remote.host);
         // Like ssh, fall back on the entries for the host without a port.
         if known.is_empty() && remote.port != 22 {
             let revoked = known.revoked;
-            known = Self::parse(&text, &remote.host, &remote.host).0;
+            known = Self::parse(text, &remote.host, &remote.host).0;
             known.revoked.extend(revoked);
         }
         match broken_line {

@@ -3,7 +3,7 @@
 mod authorized_keys;
 pub mod client;
 pub mod keys;
-mod known_hosts;
+pub mod known_hosts;
 pub mod manifest_key;
 mod remote;
 pub mod server;

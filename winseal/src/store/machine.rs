@@ -11,7 +11,9 @@ pub struct Machine {
 
 impl Machine {
     pub fn this() -> Self {
-        let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().chars().take(64).collect();
+        let read = |path| {
+            std::fs::read_to_string(path).unwrap_or_default().trim().chars().filter(char::is_ascii).take(64).collect()
+        };
         Self {
             machine_id: read("/etc/machine-id"),
             product_uuid: read("/sys/class/dmi/id/product_uuid"),

@@ -29,7 +29,7 @@ pub fn keep_opening(folder: &Path, header: &SegmentHeader) -> Result<(), Error> 
     if path.exists() {
         return Ok(());
     }
-    let keyless = SegmentHeader { opening: header.opening.clone(), index: 0, wrapped_key: Vec::new() };
+    let keyless = SegmentHeader { opening: header.opening.clone(), index: 0, milestone: None, wrapped_key: Vec::new() };
     create_whole(&path, &keyless.encode(), true).map(drop)
 }
 

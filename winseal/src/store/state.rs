@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::proto::Digest;
 use crate::proto::bytes::{Malformed, Put, Reader};
 use crate::proto::opening::Head;
-use crate::proto::ratchet::Secret;
+use crate::proto::ratchet::{LinkRatchet, Secret};
 use crate::store::machine::Machine;
 use crate::store::{Doing, Error, create_folder, private_file, sync_folder};
 
@@ -33,16 +33,23 @@ pub struct AgentFolder {
 }
 
 /// What a run leaves for the next. Handle it only within `with_secrets`.
+#[derive(Clone, Copy, bytemuck::Zeroable)]
 pub struct LinkState {
     pub chain: Digest,
     pub run: u64,
     pub opening: Digest,
-    pub link_key: Secret,
+    pub link: LinkRatchet,
+}
+
+pub struct LinkFile {
+    file: File,
+    path: PathBuf,
+    machine: Machine,
 }
 
 /// What an agent finds when it starts.
 pub enum Inheritance {
-    Link(LinkState),
+    Link(Box<LinkState>),
     Nothing,
     Damaged,
     FromAnotherMachine,
@@ -71,19 +78,14 @@ impl AgentFolder {
     }
 
     /// Destroys the previous link key and head by writing over them.
-    pub fn replace_link(&self, state: &LinkState, machine: &Machine) -> Result<(), Error> {
+    pub fn replace_link(&self, state: &LinkState, head: &Head, machine: &Machine) -> Result<LinkFile, Error> {
         let old_head = self.read(HEAD_FILE)?.and_then(|bytes| Head::parse(&bytes).ok());
         if let Some(head) = old_head.filter(|head| head.chain != state.chain) {
             self.overwrite(&format!("{HEAD_FILE}.{}", hex::encode(&head.chain[..8])), &head.encode())?;
         }
-        let mut sector =
-            [&LINK_MAGIC[..], &state.chain, &state.run.to_le_bytes(), &state.opening, &state.link_key].concat();
-        sector.put_string(machine.machine_id.as_bytes());
-        sector.put_string(machine.product_uuid.as_bytes());
-        sector.resize(SECTOR_BYTES - 4, 0);
-        sector.extend(crc32fast::hash(&sector).to_le_bytes());
-        self.overwrite(LINK_KEY_FILE, &sector)?;
-        self.overwrite(HEAD_FILE, &Head::new(state.chain, state.opening, &state.link_key).encode())
+        let file = self.overwrite(LINK_KEY_FILE, &encode_link(state, machine))?;
+        self.overwrite(HEAD_FILE, &head.encode())?;
+        Ok(LinkFile { file, path: self.path.join(LINK_KEY_FILE), machine: machine.clone() })
     }
 
     /// The seed of the Ed25519 key by which a server knows this agent. `fresh` becomes it if there is none.
@@ -95,7 +97,7 @@ impl AgentFolder {
     }
 
     pub fn replace_node_key(&self, seed: Secret) -> Result<(), Error> {
-        self.overwrite(NODE_KEY_FILE, &seed)
+        self.overwrite(NODE_KEY_FILE, &seed).map(drop)
     }
 
     pub fn pin_folder(&self) -> Option<PathBuf> {
@@ -103,7 +105,7 @@ impl AgentFolder {
     }
 
     pub fn set_pin_folder(&self, path: &Path) -> Result<(), Error> {
-        self.overwrite(PIN_FILE, path.as_os_str().as_encoded_bytes())
+        self.overwrite(PIN_FILE, path.as_os_str().as_encoded_bytes()).map(drop)
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {
@@ -114,15 +116,33 @@ impl AgentFolder {
         }
     }
 
-    fn overwrite(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+    fn overwrite(&self, name: &str, contents: &[u8]) -> Result<File, Error> {
         let path = self.path.join(name);
         let file = private_file().create(true).truncate(false).open(&path).doing("open", &path)?;
         file.write_all_at(contents, 0)
             .and_then(|()| file.set_len(contents.len() as u64))
             .and_then(|()| file.sync_all())
             .doing("write", &path)?;
-        sync_folder(&self.path)
+        sync_folder(&self.path).map(|()| file)
     }
+}
+
+impl LinkFile {
+    /// Puts a later link key in the place of the last. Call it within `with_secrets`.
+    pub fn update(&self, state: &LinkState) -> Result<(), Error> {
+        let written = self.file.write_all_at(&encode_link(state, &self.machine), 0);
+        written.and_then(|()| self.file.sync_data()).doing("write", &self.path)
+    }
+}
+
+fn encode_link(state: &LinkState, machine: &Machine) -> Vec<u8> {
+    let LinkState { chain, run, opening, link } = state;
+    let mut sector = [&LINK_MAGIC[..], chain, &run.to_le_bytes(), opening, bytemuck::bytes_of(link)].concat();
+    sector.put_string(machine.machine_id.as_bytes());
+    sector.put_string(machine.product_uuid.as_bytes());
+    sector.resize(SECTOR_BYTES - 4, 0);
+    sector.extend(crc32fast::hash(&sector).to_le_bytes());
+    sector
 }
 
 fn parse_link(sector: &[u8], machine: &Machine) -> Result<Inheritance, Malformed> {
@@ -131,11 +151,15 @@ fn parse_link(sector: &[u8], machine: &Machine) -> Result<Inheritance, Malformed
         return Err(Malformed);
     }
     let mut reader = Reader(body.strip_prefix(LINK_MAGIC).ok_or(Malformed)?);
-    let state =
-        LinkState { chain: reader.array()?, run: reader.u64()?, opening: reader.array()?, link_key: reader.array()? };
+    let state = LinkState {
+        chain: reader.array()?,
+        run: reader.u64()?,
+        opening: reader.array()?,
+        link: bytemuck::pod_read_unaligned(reader.take(size_of::<LinkRatchet>())?),
+    };
     let differs = |then: &str, now: &str| !then.is_empty() && !now.is_empty() && then != now;
     let has_moved = differs(reader.text()?, &machine.machine_id) || differs(reader.text()?, &machine.product_uuid);
-    Ok(if has_moved { Inheritance::FromAnotherMachine } else { Inheritance::Link(state) })
+    Ok(if has_moved { Inheritance::FromAnotherMachine } else { Inheritance::Link(Box::new(state)) })
 }
 
 #[cfg(test)]
@@ -151,13 +175,13 @@ mod tests {
         let found = |machine| folder.inheritance(&machine).unwrap();
         assert!(matches!(found(machine("a", "b")), Inheritance::Nothing));
 
-        folder
-            .replace_link(
-                &LinkState { chain: [1; 32], run: 9, opening: [2; 32], link_key: [3; 32] },
-                &machine("a", "b"),
-            )
-            .unwrap();
-        assert!(matches!(found(machine("a", "b")), Inheritance::Link(LinkState { run: 9, link_key: [3, ..], .. })));
+        let key = crate::proto::ratchet::RunKey::new(&[1; 32], &[2; 32]);
+        let state = |time| LinkState { chain: [1; 32], run: 9, opening: [2; 32], link: key.link_ratchet(time) };
+        let file = folder.replace_link(&state(5), &Head::new([1; 32], [2; 32], &key), &machine("a", "b")).unwrap();
+        file.update(&state(6)).unwrap();
+        assert!(
+            matches!(found(machine("a", "b")), Inheritance::Link(found) if found.link.key() == state(6).link.key())
+        );
         assert!(matches!(found(machine("a", "")), Inheritance::Link(_)));
         assert!(matches!(found(machine("a", "clone")), Inheritance::FromAnotherMachine));
         assert!(matches!(found(machine("clone", "b")), Inheritance::FromAnotherMachine));

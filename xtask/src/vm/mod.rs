@@ -37,7 +37,7 @@ pub struct Platform {
 pub const AMD64: Platform = Platform {
     architecture: "amd64",
     cross: None,
-    packages: &["cpio", "qemu-system-x86", "xz-utils"],
+    packages: &["cpio", "e2fsprogs", "qemu-system-x86", "xz-utils"],
     qemu: "qemu-system-x86_64 -cpu max -smp 4,maxcpus=128",
     console: "ttyS0",
     kernels: &["linux-image-cloud-amd64", "linux-image-6.12-cloud-amd64"],
@@ -75,6 +75,7 @@ pub fn run(platform: &Platform) -> Result<()> {
     }
     let deadline = Instant::now() + TIME_LIMIT;
     let mut failed = Vec::new();
+    let cuts = if platform.cross.is_none() { cut_power(&folder, &downloads, &programs) } else { Ok(()) };
     for (kernel, console, mut guest) in guests {
         while guest.0.try_wait()?.is_none() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(200));
@@ -85,13 +86,29 @@ pub fn run(platform: &Platform) -> Result<()> {
         failed.extend((!output.contains(image::SUCCESS)).then_some(kernel.release.as_str()));
     }
     ensure!(failed.is_empty(), "the tests failed, or did not finish, on Linux {}", failed.join(" and "));
-    Ok(())
+    cuts
+}
+
+/// Runs the test that drives a guest from outside.
+fn cut_power(folder: &Path, downloads: &kernel::Downloads, programs: &[(String, PathBuf)]) -> Result<()> {
+    let is_needed = |(place, _): &&(String, PathBuf)| ["release/winseal", "release/victim"].contains(&place.as_str());
+    let (kernel, needed) = (&downloads.kernels[0], programs.iter().filter(is_needed).cloned().collect::<Vec<_>>());
+    let initrd = image::build(&folder.join("victim"), &downloads.userland, kernel, &needed, "/release/victim")?;
+    let (_, test) =
+        programs.iter().find(|(place, _)| place.ends_with("/machine")).context("cargo did not build the test")?;
+    let mut limited = command(&format!("timeout {}", TIME_LIMIT.as_secs()));
+    limited
+        .arg(test)
+        .arg("--nocapture")
+        .env("WINSEAL_TEST_KERNEL", &kernel.image)
+        .env("WINSEAL_TEST_INITRD", initrd)
+        .run()
 }
 
 /// Each program's place in the guest, and where it was built.
 fn build(platform: &Platform) -> Result<Vec<(String, PathBuf)>> {
     let mut cargo = command(
-        "cargo build --locked --release --workspace --exclude xtask --bins --test suite --test guest --message-format json-render-diagnostics",
+        "cargo build --locked --release --workspace --exclude xtask --bins --test suite --test guest --test machine --message-format json-render-diagnostics",
     );
     if let Some((target, tools)) = platform.cross {
         if !command("rustup target list --installed").text()?.contains(target) {

@@ -123,8 +123,8 @@ fn an_invented_aborted_start_cannot_vouch_for_a_shortened_chain() {
     let secret = [7; 32];
     let wrapped_secret = wrap(&secret, &[parse_recipient(&scratch.auditor).unwrap()]);
     let opening = Opening { run: 999, wrapped_secret, ..second.opening };
-    let link_key = RunKey::new(&secret, &opening.digest()).link_key();
-    scratch.write("log/head", Head::new(opening.chain, opening.digest(), &link_key).encode());
+    let run_key = RunKey::new(&secret, &opening.digest());
+    scratch.write("log/head", Head::new(opening.chain, opening.digest(), &run_key).encode());
     scratch.write("log/invented.wseg", SegmentHeader { opening, ..second }.encode());
     log.verify(&[]).is("tampered", &["bad_link"]);
 }

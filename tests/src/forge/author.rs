@@ -1,0 +1,145 @@
+//! Writes a run as an agent would, with a clock of its own and no kernel.
+
+use std::collections::BTreeMap;
+
+use winseal::kernel::secret::random;
+use winseal::proto::epoch::{OneTimeKey, epoch_keys};
+use winseal::proto::note::{Close, Note, RunInfo};
+use winseal::proto::opening::{Announcement, Head, Opening};
+use winseal::proto::ratchet::{LinkRatchet, RunKey, Tick, nanoseconds_of};
+use winseal::proto::segment::Milestone;
+use winseal::store::age_keys::{Recipient, wrap};
+use winseal_common::calls::CALLS;
+use winseal_common::record::{OUTCOME_BYTES, kind};
+
+use crate::forge::{Block, Record, Run, Segment};
+
+const EPOCH_BITS: u8 = 8;
+
+/// Its records' times are since 1970, so the clock's offset is zero.
+#[derive(Clone)]
+pub struct Author {
+    pub run: Run,
+    pub run_key: RunKey,
+    pub next: u64,
+    pub now: Tick,
+    auditor: Recipient,
+    epochs: BTreeMap<u64, (Announcement, Vec<OneTimeKey>)>,
+}
+
+impl Author {
+    pub fn first_opening(host: &str, time: Tick) -> Opening {
+        let (chain, predecessor, link, wrapped_secret) = Default::default();
+        let host = host.to_owned();
+        Opening {
+            run: 1,
+            chain,
+            predecessor,
+            time,
+            link_time: 0,
+            host,
+            lanes: 1,
+            epoch_bits: EPOCH_BITS,
+            tags: 0,
+            wrapped_secret,
+            link,
+        }
+    }
+
+    pub fn opening_after(before: &Opening, time: Tick) -> Opening {
+        Opening {
+            run: before.run + 1,
+            chain: before.chain_id(),
+            predecessor: before.digest(),
+            ..Self::first_opening(&before.host, time)
+        }
+    }
+
+    /// Gives the opening a secret, and a link if there is a key for that.
+    pub fn open(mut opening: Opening, link: Option<&LinkRatchet>, auditor: &Recipient) -> Self {
+        let secret = random();
+        opening.wrapped_secret = wrap(&secret, std::slice::from_ref(auditor));
+        if let Some(link) = link {
+            opening.link_time = link.time();
+            opening.link = opening.link_under(link.key());
+        }
+        let (run_key, now) = (RunKey::new(&secret, &opening.digest()), opening.time);
+        let run = Run { opening, segments: Vec::new() };
+        let mut author = Self { run, run_key, next: 0, now, auditor: auditor.clone(), epochs: BTreeMap::new() };
+        author.begin_segment(None);
+        author
+    }
+
+    pub fn successor(&self, time: Tick) -> Self {
+        Self::open(Self::opening_after(&self.run.opening, time), Some(&self.run_key.link_ratchet(time)), &self.auditor)
+    }
+
+    pub fn head(&self) -> Head {
+        Head::new(self.run.opening.chain_id(), self.run.opening.digest(), &self.run_key)
+    }
+
+    /// Announces the epoch if that is news.
+    pub fn key(&mut self, seq: u64) -> OneTimeKey {
+        let epoch = seq >> EPOCH_BITS;
+        if !self.epochs.contains_key(&epoch) {
+            let seed = random();
+            let wrapped_seed = wrap(&seed, std::slice::from_ref(&self.auditor));
+            let mut announcement = Announcement { lane: 0, epoch, wrapped_seed, proof: [0; 32] };
+            announcement.proof =
+                announcement.proof_under(&self.run_key.announcement_key(0, epoch), &self.run.opening.digest());
+            self.run.push(Block::Announcements(vec![announcement.clone()]));
+            self.epochs.insert(epoch, (announcement, epoch_keys(&seed, EPOCH_BITS)));
+        }
+        self.epochs[&epoch].1[seq as usize % (1 << EPOCH_BITS)]
+    }
+
+    /// Numbers and seals a record, and does not store it. Each takes a second.
+    pub fn seal(&mut self, kind: u16, flags: u8, body: Vec<u8>) -> Record {
+        let mut record = Record::new(self.next, nanoseconds_of(self.now) as u64, kind, body);
+        record.header.flags = flags;
+        record.seal(self.key(self.next));
+        (self.next, self.now) = (self.next + 1, self.now + 1000);
+        record
+    }
+
+    /// A block of calls.
+    pub fn events(&mut self, count: usize) -> &mut Self {
+        let records = (0..count).map(|_| self.seal(CALLS[0].kind, 0, vec![0; OUTCOME_BYTES])).collect();
+        self.run.push(Block::Records(records));
+        self
+    }
+
+    pub fn note(&mut self, note: &Note) -> &mut Self {
+        let record = self.seal(kind::NOTE, 0, note.encode());
+        self.run.push(Block::Records(vec![record]));
+        self
+    }
+
+    pub fn heartbeat(&mut self) -> &mut Self {
+        self.note(&Note::Heartbeat { durable: self.next, clock_offset: 0 })
+    }
+
+    pub fn rotate(&mut self) -> &mut Self {
+        self.run.segments.last_mut().unwrap().is_ended = true;
+        let milestone =
+            Milestone::new(&self.run_key.link_ratchet(self.now), self.run.segments.len() as u64, vec![self.next]);
+        self.begin_segment(Some(milestone));
+        self
+    }
+
+    pub fn close(&mut self) -> &mut Self {
+        self.note(&Note::Close(Close { reason: "stopped by SIGTERM".to_owned(), ..Close::default() }));
+        self.run.segments.last_mut().unwrap().is_ended = true;
+        self
+    }
+
+    fn begin_segment(&mut self, milestone: Option<Milestone>) {
+        let announcements = self.epochs.values().map(|(announcement, _)| announcement.clone()).collect::<Vec<_>>();
+        let blocks = Vec::from_iter((!announcements.is_empty()).then_some(Block::Announcements(announcements)));
+        self.run.segments.push(Segment { index: self.run.segments.len() as u64, milestone, blocks, is_ended: false });
+        self.note(&Note::Run(Box::new(RunInfo {
+            policy: [("scope".to_owned(), "host".into())].into(),
+            ..RunInfo::default()
+        })));
+    }
+}

@@ -1,0 +1,215 @@
+//! Takes logs apart and writes well-formed ones, for the test intruder and the test vectors.
+
+mod author;
+
+use std::path::Path;
+
+pub use author::Author;
+use winseal::kernel::secret::random;
+use winseal::proto::bytes::Reader;
+use winseal::proto::epoch::OneTimeKey;
+use winseal::proto::note::Note;
+use winseal::proto::opening::{Announcement, Head, Opening};
+use winseal::proto::pack::{Packer, Unpacked};
+use winseal::proto::segment::{BlockCipher, Milestone, SegmentHeader, end_mark, frame_kind, scan_frames};
+use winseal::store::age_keys::{Identities, Recipient, wrap};
+use winseal_common::record::{Header, kind};
+
+/// An agent's folder, decrypted.
+#[derive(Clone, Default)]
+pub struct Folder {
+    pub runs: Vec<Run>,
+    pub head: Option<Head>,
+}
+
+/// With no segments, it is written as a `.wopen` file.
+#[derive(Clone)]
+pub struct Run {
+    pub opening: Opening,
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Default)]
+pub struct Segment {
+    pub index: u64,
+    pub milestone: Option<Milestone>,
+    pub blocks: Vec<Block>,
+    pub is_ended: bool,
+}
+
+#[derive(Clone)]
+pub enum Block {
+    Records(Vec<Record>),
+    Announcements(Vec<Announcement>),
+    /// A frame's kind and plaintext.
+    Raw(u8, Vec<u8>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub header: Header,
+    pub body: Vec<u8>,
+    pub tag: u64,
+}
+
+impl Record {
+    /// Not sealed yet.
+    pub fn new(seq: u64, time: u64, kind: u16, body: Vec<u8>) -> Self {
+        Self { header: Header { kind, seq, time, pid: 100, tid: 100, ..Header::default() }, body, tag: 0 }
+    }
+
+    pub fn seq(&self) -> u64 {
+        self.header.seq
+    }
+
+    pub fn seal(&mut self, key: OneTimeKey) {
+        let padded = [bytemuck::bytes_of(&self.header), &self.body, &[0; 8]].concat();
+        self.tag = key.tag(&padded, padded.len() - 8);
+    }
+
+    pub fn note(&self) -> Option<Note> {
+        (self.header.kind == kind::NOTE).then(|| Note::parse(&self.body))
+    }
+}
+
+impl Folder {
+    pub fn read(path: &Path, identities: &Identities) -> Self {
+        let found = winseal::store::folders::find(&[path.to_owned()]).unwrap().remove(0);
+        let mut folder = Self { runs: Vec::new(), head: found.heads.first().copied() };
+        for file in found.segments.iter().map(|path| std::fs::read(path).unwrap()) {
+            let (header, start) = SegmentHeader::parse(&file).unwrap();
+            let cipher = BlockCipher::new(&identities.unwrap(&header.wrapped_key).unwrap(), &header);
+            let mut segment = Segment { index: header.index, milestone: header.milestone, ..Segment::default() };
+            for frame in scan_frames(&file, start) {
+                match cipher.open(&file[frame.range]) {
+                    Some(plaintext) => segment.blocks.push(Block::parse(frame.kind, &plaintext)),
+                    None => segment.is_ended = frame.kind == frame_kind::END,
+                }
+            }
+            match folder.runs.last_mut().filter(|run| run.opening == header.opening) {
+                Some(run) => run.segments.push(segment),
+                None => folder.runs.push(Run { opening: header.opening, segments: vec![segment] }),
+            }
+        }
+        folder
+    }
+
+    /// Replaces what is at `path`. Anybody can encrypt to an auditor.
+    pub fn write(&self, path: &Path, auditor: &Recipient) {
+        std::fs::remove_dir_all(path).ok();
+        std::fs::create_dir_all(path).unwrap();
+        self.head.iter().for_each(|head| std::fs::write(path.join("head"), head.encode()).unwrap());
+        for run in &self.runs {
+            for segment in &run.segments {
+                let key = random();
+                let header = segment.header(&run.opening, wrap(&key, std::slice::from_ref(auditor)));
+                std::fs::write(path.join(header.file_name()), segment.encode(&header, &key)).unwrap();
+            }
+            if run.segments.is_empty() {
+                let header = Segment::default().header(&run.opening, Vec::new());
+                std::fs::write(path.join(format!("{}.wopen", run.opening.name())), header.encode()).unwrap();
+            }
+        }
+    }
+}
+
+impl Run {
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.segments.iter().flat_map(|segment| &segment.blocks).flat_map(|block| match block {
+            Block::Records(records) => &records[..],
+            _ => &[],
+        })
+    }
+
+    pub fn record_lists(&mut self) -> impl Iterator<Item = &mut Vec<Record>> {
+        self.segments.iter_mut().flat_map(|segment| &mut segment.blocks).filter_map(|block| match block {
+            Block::Records(records) => Some(records),
+            _ => None,
+        })
+    }
+
+    pub fn announcements(&mut self) -> impl Iterator<Item = &mut Announcement> {
+        self.segments.iter_mut().flat_map(|segment| &mut segment.blocks).flat_map(|block| match block {
+            Block::Announcements(announcements) => &mut announcements[..],
+            _ => &mut [],
+        })
+    }
+
+    pub fn record(&mut self, seq: u64) -> &mut Record {
+        self.record_lists().flatten().find(|record| record.seq() == seq).unwrap()
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {
+        self.record_lists().for_each(|records| records.retain(&keep));
+        let is_empty = |block: &Block| matches!(block, Block::Records(records) if records.is_empty());
+        self.segments.iter_mut().for_each(|segment| segment.blocks.retain(|block| !is_empty(block)));
+    }
+
+    /// Removes this record and all later ones, as if the agent had died there.
+    pub fn cut(&mut self, seq: u64) {
+        self.retain(|record| record.seq() < seq);
+        while self.segments.len() > 1
+            && !self.segments.last().unwrap().blocks.iter().any(|block| matches!(block, Block::Records(_)))
+        {
+            self.segments.pop();
+        }
+        self.segments.last_mut().unwrap().is_ended = false;
+    }
+
+    pub fn push(&mut self, block: Block) {
+        self.segments.last_mut().unwrap().blocks.push(block);
+    }
+}
+
+impl Segment {
+    pub fn header(&self, opening: &Opening, wrapped_key: Vec<u8>) -> SegmentHeader {
+        SegmentHeader { opening: opening.clone(), index: self.index, milestone: self.milestone.clone(), wrapped_key }
+    }
+
+    pub fn encode(&self, header: &SegmentHeader, key: &[u8; 32]) -> Vec<u8> {
+        let (cipher, mut file) = (BlockCipher::new(key, header), header.encode());
+        for (index, block) in (0..).zip(&self.blocks) {
+            let (kind, plaintext) = block.encode();
+            cipher.seal(kind, index, &[&index.to_le_bytes()[..], &plaintext].concat(), &mut file, |output| {
+                output.extend(&plaintext)
+            });
+        }
+        if self.is_ended {
+            file.extend(end_mark(self.blocks.len() as u32));
+        }
+        file
+    }
+}
+
+impl Block {
+    fn parse(kind: u8, plaintext: &[u8]) -> Self {
+        if kind == frame_kind::ANNOUNCEMENTS {
+            let mut reader = Reader(plaintext);
+            return Self::Announcements(std::iter::from_fn(|| Announcement::read(&mut reader).ok()).collect());
+        }
+        let unpacked = Unpacked::parse(plaintext).unwrap();
+        let records = unpacked.records().map(|record| Record {
+            header: record.header(),
+            body: record.body().to_vec(),
+            tag: record.tag,
+        });
+        Self::Records(records.collect())
+    }
+
+    pub fn encode(&self) -> (u8, Vec<u8>) {
+        let mut plaintext = Vec::new();
+        match self {
+            Self::Records(records) => {
+                let mut packer = Packer::default();
+                records.iter().for_each(|record| packer.push(record.header, &record.body, record.tag));
+                packer.finish(&mut plaintext);
+                (frame_kind::RECORDS, plaintext)
+            }
+            Self::Announcements(announcements) => {
+                announcements.iter().for_each(|announcement| announcement.write(&mut plaintext));
+                (frame_kind::ANNOUNCEMENTS, plaintext)
+            }
+            Self::Raw(kind, plaintext) => (*kind, plaintext.clone()),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The logs in `tests/vectors`, which every later version must judge alike.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use winseal::proto::epoch::epoch_keys;
+use winseal::proto::ratchet::RunKey;
+use winseal_tests::{Events, Ran, Scratch, run, vectors, winseal};
+
+fn in_folder(folder: &str, arguments: &[&str]) -> Ran {
+    run(winseal(arguments).args(["--key", "auditor.key"]).current_dir(vectors().join(folder)))
+}
+
+#[test]
+fn each_vector_gets_its_verdict_and_exactly_its_findings() {
+    let index: Vec<Value> =
+        serde_json::from_slice(&std::fs::read(vectors().join("synthetic/index.json")).unwrap()).unwrap();
+    let texts = |list: &Value| {
+        list.as_array().unwrap().iter().map(|word| word.as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let mut wrong = Vec::new();
+    for vector in &index {
+        let ran = in_folder(
+            "synthetic",
+            &winseal_tests::words(&[vec!["verify".to_owned()], texts(&vector["arguments"])].concat(), &["--json"]),
+        );
+        let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{vector}: {ran:?}"));
+        let kinds: BTreeSet<String> = report["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|finding| finding["kind"].as_str().unwrap().to_owned())
+            .collect();
+        if report["verdict"] != vector["verdict"] || kinds != texts(&vector["findings"]).into_iter().collect() {
+            wrong.push(format!("{vector}\n  gives {} {kinds:?}", report["verdict"]));
+        }
+    }
+    assert!(index.len() > 100 && wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn the_log_that_format_version_1_recorded_still_verifies_and_reads_the_same() {
+    let signed = ["store", "--server-key", "server.pub", "--checkpoint", "checkpoint"];
+    in_folder("recorded", &["verify", "host"]).success();
+    in_folder("recorded", &[&["verify"], &signed[..]].concat()).success();
+    let shown =
+        Events::parse(&in_folder("recorded", &[&["show", "host", "--format", "json"], &signed[..]].concat()).success());
+    let expected = Events::parse(&std::fs::read_to_string(vectors().join("recorded/events.jsonl")).unwrap());
+    assert_eq!(shown.like(&serde_json::json!({"run": 1})).len(), expected.len());
+    assert_eq!(shown.like(&serde_json::json!({"event": "write", "comm": "dd", "path": "/dev/null"})).len(), 6000);
+    expected.iter().for_each(|event| _ = shown.one(event));
+}
+
+#[test]
+fn the_test_values_of_the_specification_are_right() {
+    let specification = std::fs::read_to_string(vectors().join("../../docs/format.md")).unwrap();
+    let (keys, run_key) = (epoch_keys(&[7; 32], 8), RunKey::new(&[1; 32], &[2; 32]));
+    let record: Vec<u8> = (0..60).collect();
+    let numbers = [keys[0].x, keys[0].pad, keys[33].x, keys[33].pad, keys[0].tag(&record, 52)]
+        .map(|number| format!("{number:#018x}"));
+    let secrets = [run_key.head_key(), *run_key.link_ratchet(1_767_225_600_000).key(), run_key.announcement_key(0, 5)]
+        .map(hex::encode);
+    let absent: Vec<_> = numbers.iter().chain(&secrets).filter(|value| !specification.contains(*value)).collect();
+    assert!(absent.is_empty(), "{absent:?}");
+}
+
+#[test]
+fn keys_and_wrapped_secrets_pass_between_winseal_and_age() {
+    let scratch = Scratch::default();
+    let theirs = scratch.shell("age-keygen -o theirs.key; age-keygen -y theirs.key").success();
+    assert_eq!(scratch.shell("age-keygen -y auditor.key").success(), scratch.auditor);
+    assert_eq!(
+        scratch.shell(&format!("echo hello | age -r {} | age -d -i auditor.key", scratch.auditor)).success(),
+        "hello"
+    );
+    scratch.record(&["--auditor", &theirs], "true").success();
+    scratch.run(&["verify", "log", "--key", "theirs.key"]).success();
+
+    let header = winseal::store::segment_file::read_header(&scratch.log("log").segments()[0]).unwrap().unwrap();
+    scratch.write("secret.age", &header.opening.wrapped_secret);
+    scratch
+        .shell("age -d -i theirs.key -o secret secret.age; age -r $(age-keygen -y auditor.key) -o again.age secret")
+        .success();
+    let ours = winseal::store::age_keys::Identities::read(&[scratch.path("auditor.key")]).unwrap();
+    let secret = ours.unwrap(&header.opening.wrapped_secret).unwrap();
+    assert_eq!(std::fs::read(scratch.path("secret")).unwrap(), secret);
+    assert_eq!(ours.unwrap(&std::fs::read(scratch.path("again.age")).unwrap()), Some(secret));
+}

@@ -1,0 +1,38 @@
+//! Moves the link key on with the clock, in memory and on disk, so that an intruder cannot backdate.
+
+use std::sync::Mutex;
+
+use crate::kernel::clock::wall_time;
+use crate::kernel::secret::{Locked, with_secrets};
+use crate::proto::ratchet::tick_of;
+use crate::proto::segment::Milestone;
+use crate::store::state::{LinkFile, LinkState};
+
+pub struct LinkKeeper {
+    state: Mutex<Locked<LinkState>>,
+    file: LinkFile,
+}
+
+impl LinkKeeper {
+    pub fn new(state: Locked<LinkState>, file: LinkFile) -> Self {
+        Self { state: Mutex::new(state), file }
+    }
+
+    /// `next_number` must have been read before this call.
+    pub fn milestone(&self, index: u64, next_number: u64) -> Milestone {
+        with_secrets(|| Milestone::new(&self.advance().link, index, vec![next_number]))
+    }
+
+    /// Waits for the disk. An older key still links the next run, so a failure ends nothing.
+    pub fn keep_up(&self) {
+        if let Err(cause) = with_secrets(|| self.file.update(&self.advance())) {
+            tracing::debug!("the link key on disk lags behind: {cause}");
+        }
+    }
+
+    fn advance(&self) -> LinkState {
+        let mut state = self.state.lock().expect("no holder panics");
+        state.link.advance(tick_of(wall_time()));
+        **state
+    }
+}
