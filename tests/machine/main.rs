@@ -55,7 +55,7 @@ fn no_power_cut_is_tampering_and_memory_holds_no_spent_secret() {
     for line in BufReader::new(guest.0.stdout.take().unwrap()).split(b'\n') {
         let line = String::from_utf8_lossy(&line.unwrap()).into_owned();
         let Some((_, why)) = line.trim().split_once("HALT ") else {
-            println!("{}", winseal::proto::text::printable(line.trim()));
+            line.trim().lines().for_each(|said| println!("{}", winseal::proto::text::printable(said)));
             continue;
         };
         kill_process(pid, Signal::STOP).unwrap();
@@ -76,7 +76,8 @@ fn no_power_cut_is_tampering_and_memory_holds_no_spent_secret() {
     recover(&scratch, "disk");
     let (secrets, mut found) = (Secrets::of_log(&scratch.path("log"), &scratch.path("auditor.key")), BTreeMap::new());
     secrets.search(&std::fs::read(scratch.path("memory")).unwrap(), &mut found);
-    assert!(scratch.log("log").verify(&["--live", "--max-heartbeat-age", "1h"])["records"].as_u64() > Some(70_000));
+    let report = scratch.log("log").verify(&[]);
+    assert!(report["records"].as_u64() > Some(70_000), "{report:#?}");
     assert_eq!(Vec::from_iter(found.keys()), [&UNSPENT], "{found:?}");
 
     let mut states = BTreeSet::new();

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use winseal_tests::workload::write_bytes;
-use winseal_tests::{Cgroup, Service, run};
+use winseal_tests::{Cgroup, Service, run, wait_until};
 
 /// The calls that change the disk.
 const STEPS: [libc::c_long; 5] =
@@ -47,7 +47,13 @@ fn main() {
         workload.join();
         halt("in the run");
     }
-    std::thread::sleep(Duration::from_secs(5));
+    let bytes = || winseal::store::files_in("/mnt/log".as_ref()).unwrap().values().sum::<u64>();
+    wait_until("only heartbeats are being written", || {
+        let before = bytes();
+        std::thread::sleep(Duration::from_secs(2));
+        before > 800_000 && (before + 1..before + 1000).contains(&bytes())
+    });
+    rustix::fs::sync();
     halt("at rest");
 }
 

@@ -150,3 +150,15 @@ fn copies_without_end_are_not_all_loaded() {
         .success();
     scratch.log("fleet").verify(&[]).is("tampered", &["unreadable"]);
 }
+
+#[test]
+fn an_acknowledged_expiry_covers_no_further_runs() {
+    let scratch = with_vectors("first-run-expired");
+    let (fleet, acks) = (scratch.log("fleet"), ["--acks", "acks"]);
+    fleet.run("ack", &["--acks", "acks", "--all", "--reason", "expired"]).success();
+    fleet.verify(&acks).is("intact", &["missing_start"]);
+    let emptied = vectors().join("synthetic/middle-run-emptied");
+    scratch.shell(&format!("cd fleet/*; rm 00000002-*; cp {}/*.wopen .", emptied.display())).success();
+    fleet.verify(&acks).is("incomplete", &["missing_start"]);
+    assert!(fleet.run("verify", &acks).stderr.contains("remove its line"));
+}

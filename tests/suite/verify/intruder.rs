@@ -320,8 +320,13 @@ fn assert_caught(scratch: &Scratch, name: &str, attempt: Attempt) -> Vec<Value> 
     for (ending, folder) in attempt.endings().into_iter().enumerate() {
         folder.write(&scratch.path("forged"), &loot.auditor);
         for options in option_sets(loot, time) {
-            let ran = scratch.log("forged").run("verify", &winseal_tests::words(&options, &[]));
-            assert!(matches!(ran.status, Some(1 | 3)), "{name}, ending {ending}, {options:?}: {ran:#?}");
+            let report = scratch.log("forged").verify(&winseal_tests::words(&options, &[]));
+            // A bare cut is the same as a copy that was made earlier, until its heartbeat is too old.
+            let host = &report["hosts"][0];
+            let says_that_it_ends_earlier =
+                ending == 0 && options[0] == "--live" && host["to"].as_str() < Some(&rfc3339(time));
+            let is_caught = report["verdict"] == "tampered" || report["verdict"] == "incomplete";
+            assert!(is_caught || says_that_it_ends_earlier, "{name}, ending {ending}, {options:?}: {report:#?}");
         }
     }
     let findings = scratch.log("forged").verify(&[])["findings"].as_array().unwrap().clone();

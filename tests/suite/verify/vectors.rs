@@ -47,7 +47,7 @@ fn the_log_that_format_version_1_recorded_still_verifies_and_reads_the_same() {
         Events::parse(&in_folder("recorded", &[&["show", "host", "--format", "json"], &signed[..]].concat()).success());
     let expected = Events::parse(&std::fs::read_to_string(vectors().join("recorded/events.jsonl")).unwrap());
     assert_eq!(shown.like(&serde_json::json!({"run": 1})).len(), expected.len());
-    assert_eq!(shown.like(&serde_json::json!({"event": "write", "comm": "dd", "path": "/dev/null"})).len(), 6000);
+    assert_eq!(shown.like(&serde_json::json!({"event": "write", "comm": "dd", "fd": 1})).len(), 6000);
     expected.iter().for_each(|event| _ = shown.one(event));
 }
 

@@ -1,6 +1,7 @@
 //! Moves the link key on with the clock, in memory and on disk, so that an intruder cannot backdate.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, with_secrets};
@@ -11,11 +12,12 @@ use crate::store::state::{LinkFile, LinkState};
 pub struct LinkKeeper {
     state: Mutex<Locked<LinkState>>,
     file: LinkFile,
+    lags: AtomicBool,
 }
 
 impl LinkKeeper {
     pub fn new(state: Locked<LinkState>, file: LinkFile) -> Self {
-        Self { state: Mutex::new(state), file }
+        Self { state: Mutex::new(state), file, lags: AtomicBool::new(false) }
     }
 
     /// `next_number` must have been read before this call.
@@ -25,8 +27,9 @@ impl LinkKeeper {
 
     /// Waits for the disk. An older key still links the next run, so a failure ends nothing.
     pub fn keep_up(&self) {
-        if let Err(cause) = with_secrets(|| self.file.update(&self.advance())) {
-            tracing::debug!("the link key on disk lags behind: {cause}");
+        let updated = with_secrets(|| self.file.update(&self.advance()));
+        if let (false, Err(cause)) = (self.lags.swap(updated.is_err(), Ordering::Relaxed), updated) {
+            tracing::warn!("the link key on disk lags behind the clock, which weakens `verify --since`: {cause}");
         }
     }
 

@@ -12,6 +12,8 @@ use crate::inspect::report::Report;
 use crate::inspect::{self, Request};
 use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Kind, Verdict};
+use crate::proto::period::Period;
+use crate::proto::text::printable;
 use crate::store::{replace_file, text_file};
 
 #[derive(clap::Args)]
@@ -59,7 +61,16 @@ pub fn run(args: &Args) -> Result<u8> {
         ensure!(is_checkpoint, "{} is not a checkpoint, and would be overwritten; choose another path", path.display());
     }
     let report = inspect::verify(&request, None)?;
+    let is_everything = request.hosts.is_empty() && request.period == Period::default();
+    let is_stale = |id: &&String| is_everything && report.findings.iter().all(|finding| finding.id != **id);
+    let stale: Vec<String> = request.acknowledgements.iter().map(|known| &known.id).filter(is_stale).cloned().collect();
     drop(request);
+    if !stale.is_empty() {
+        let ids = printable(&stale.join(", "));
+        warn!(
+            "no finding has the acknowledged id {ids} any more; remove its line, or a log that is cut back to that state will pass"
+        );
+    }
     if args.json { print_json(&report) } else { print(&report.to_string()) }?;
     args.save_checkpoint.iter().try_for_each(|path| save_checkpoint(path, &report))?;
     Ok(report.verdict.exit_code())

@@ -135,7 +135,8 @@ impl ChainCheck<'_> {
         }
     }
 
-    /// Runs of which only the opening is left. Neighbours with the same finding are reported once.
+    /// Runs of which only the opening is left. Neighbours with the same finding are reported once, on the
+    /// last of them, so that an acknowledgement covers no further ones.
     fn check_removed_runs(&self, started: &[usize]) -> Vec<(usize, Finding)> {
         let (mut findings, mut follows_records, mut last) = (Vec::new(), false, None);
         for &position in started {
@@ -166,7 +167,8 @@ impl ChainCheck<'_> {
                     "the log's start has been removed, but for the openings of its runs",
                 )),
             };
-            if let Some((verdict, kind, message)) = found.filter(|_| found != last) {
+            if let Some((verdict, kind, message)) = found {
+                findings.pop_if(|_| found == last);
                 findings.push((position, Finding::new(verdict, kind, message)));
             }
             (last, follows_records) = (found, follows_records || self.outcomes[position].has_records);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::inspect::catalog::{Catalog, RunFiles, shown};
-use crate::inspect::chain::{ChainCheck, chain_of};
+use crate::inspect::chain::ChainCheck;
 use crate::inspect::custody::Custody;
 use crate::inspect::expectations::report_absent_hosts;
 use crate::inspect::order::Sink;
@@ -130,14 +130,17 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
 
 /// The selected chains, by host. A chain is a host's if any of its runs has that name.
 fn plan<'a>(catalog: &'a Catalog, request: &Request) -> Vec<Planned<'a>> {
-    let selected =
-        catalog.chains.iter().filter(|(_, runs)| runs.values().any(|run| request.selects(&run.opening.host)));
+    let selected = catalog.chains.iter().filter(|(id, runs)| {
+        // Without its first opening, nothing says whose a chain is.
+        let is_nameless = request.pinned_chains.contains(*id) && !runs.contains_key(&(1, **id));
+        is_nameless || runs.values().any(|run| request.selects(&run.opening.host))
+    });
     let key_of =
         |run: &&RunFiles| Some(RunKey::new(&request.identities.unwrap(&run.opening.wrapped_secret)?, &run.digest));
     let planned = selected.map(|(id, runs)| {
         let runs: Vec<&RunFiles> = runs.values().collect();
         let keys: Vec<_> = runs.iter().map(key_of).collect();
-        let scopes = scopes(&runs, &keys, &chain_of(&runs, &keys, |_| true), request.period);
+        let scopes = scopes(&runs, &keys, request.period);
         Planned { id, runs, keys, scopes }
     });
     let mut chains: Vec<Planned> = planned.collect();

@@ -1,6 +1,6 @@
 //! Decides whether the runs of one chain follow each other, and whether the last is the last.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::proto::Digest;
 use crate::proto::finding::{Finding, Kind, Verdict};
@@ -22,16 +22,30 @@ pub struct Chain<'a> {
     links: Vec<Link<'a>>,
     by_digest: HashMap<Digest, usize>,
     successors: HashMap<Digest, Vec<usize>>,
+    /// For each run, whether the one before it vouches for it. `None` if that cannot be checked.
+    is_vouched_for: Vec<Option<bool>>,
+    /// The runs that vouch for one which went on.
+    followed: HashSet<Digest>,
 }
 
 impl<'a> Chain<'a> {
     pub fn new(links: Vec<Link<'a>>) -> Self {
-        let by_digest = links.iter().enumerate().map(|(position, link)| (link.digest, position)).collect();
+        let by_digest: HashMap<_, _> =
+            links.iter().enumerate().map(|(position, link)| (link.digest, position)).collect();
         let mut successors: HashMap<_, Vec<_>> = HashMap::new();
         for (position, link) in links.iter().enumerate() {
             successors.entry(link.opening.predecessor).or_default().push(position);
         }
-        Self { links, by_digest, successors }
+        let check = |Link { opening, .. }: &Link| {
+            let before: &Link = &links[*by_digest.get(&opening.predecessor)?];
+            Some(before.opening.run.checked_add(1) == Some(opening.run) && opening.is_linked_to(before.run_key?))
+        };
+        let is_vouched_for = links.iter().map(check).collect();
+        let mut chain = Self { links, by_digest, successors, is_vouched_for, followed: HashSet::new() };
+        let sound =
+            (0..chain.links.len()).filter(|run| chain.went_on(*run) && chain.is_vouched_for[*run] == Some(true));
+        chain.followed = sound.map(|run| chain.links[run].opening.predecessor).collect();
+        chain
     }
 
     /// Whether a run died before it took over the link key, and so recorded nothing.
@@ -39,14 +53,10 @@ impl<'a> Chain<'a> {
     /// Being empty is not enough, since an intruder can empty a run. Its predecessor's link key
     /// must have outlived it: in another successor, or in the head.
     pub fn is_aborted(&self, position: usize, heads: &[Head]) -> bool {
-        let went_on = |link: &Link| link.has_records || self.successors.contains_key(&link.digest);
-        let link = &self.links[position];
-        let predecessor = link.opening.predecessor;
-        let is_sibling =
-            |other: &usize| went_on(&self.links[*other]) && self.is_vouched_for(&self.links[*other]) == Some(true);
-        !went_on(link)
-            && self.is_vouched_for(link) == Some(true)
-            && (self.successors[&predecessor].iter().any(is_sibling)
+        let predecessor = self.links[position].opening.predecessor;
+        !self.went_on(position)
+            && self.is_vouched_for[position] == Some(true)
+            && (self.followed.contains(&predecessor)
                 || heads.iter().any(|head| head.opening == predecessor && self.is_genuine(head) == Some(true)))
     }
 
@@ -77,7 +87,11 @@ impl<'a> Chain<'a> {
                 ),
             });
         }
-        if self.is_vouched_for(link) == Some(false) {
+        if self.is_vouched_for[position].is_none() && link.run_key.is_some() {
+            let message = "its link cannot be checked without the key of the run before it";
+            return Some(Finding::new(Verdict::Incomplete, Kind::Unreadable, message));
+        }
+        if self.is_vouched_for[position] == Some(false) {
             return Some(Finding::new(
                 Verdict::Tampered,
                 Kind::BadLink,
@@ -118,18 +132,15 @@ impl<'a> Chain<'a> {
     pub fn proven_starts(&self) -> Vec<Option<Tick>> {
         let mut starts: Vec<Option<Tick>> = Vec::new();
         for (position, link) in self.links.iter().enumerate() {
-            let before = self.predecessor(position).filter(|_| self.is_vouched_for(link) == Some(true));
+            let before = self.predecessor(position).filter(|_| self.is_vouched_for[position] == Some(true));
             let start = before.and_then(|before| Some(starts.get(before)?.as_ref()?.max(&link.opening.link_time)));
             starts.push(if link.opening.run == 1 { Some(0) } else { start.copied() });
         }
         starts
     }
 
-    /// `None` if that cannot be checked.
-    fn is_vouched_for(&self, link: &Link) -> Option<bool> {
-        let before = &self.links[*self.by_digest.get(&link.opening.predecessor)?];
-        let is_next = before.opening.run.checked_add(1) == Some(link.opening.run);
-        Some(is_next && link.opening.is_linked_to(before.run_key?))
+    fn went_on(&self, position: usize) -> bool {
+        self.links[position].has_records || self.successors.contains_key(&self.links[position].digest)
     }
 
     fn is_genuine(&self, head: &Head) -> Option<bool> {

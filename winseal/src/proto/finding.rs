@@ -135,8 +135,8 @@ impl Findings {
 
     pub fn into_vec(mut self) -> Vec<Finding> {
         if let Some((count, worst)) = self.left_out {
-            self.list
-                .push(Finding { message: format!("{} (the worst of {count} more findings)", worst.message), ..worst });
+            let message = format!("{} (the worst of {count} more findings)", worst.message);
+            self.list.push(Finding { message, lane: None, records: None, ..worst });
         }
         self.list
     }

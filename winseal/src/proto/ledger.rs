@@ -21,13 +21,15 @@ pub struct Ledger {
     findings: Findings,
     losses: Vec<LossEpisode>,
     clock_offset: i64,
+    /// No note of an intruder's can make this one lower.
+    highest_clock_offset: i64,
     /// The time of the record last taken, to say about when something was found.
     last_time: Option<i64>,
     /// By number and not by place, since an intruder can store a later record first.
     times: Option<Extremes>,
     clock_offsets: Option<Extremes>,
     summary: RunSummary,
-    forked: bool,
+    fork: Option<Fork>,
     period: Period,
 }
 
@@ -82,12 +84,21 @@ impl Extremes {
     }
 }
 
+struct Fork {
+    message: String,
+    time: Option<i64>,
+    /// How many numbers came again.
+    repeats: u64,
+}
+
 struct LossEpisode {
     lane: u8,
     first_seq: u64,
     last_seq: u64,
     began: i64,
     last_time: i64,
+    /// On the probes' clock.
+    sealed_by: i64,
     lost: u64,
     skipped: u64,
 }
@@ -131,11 +142,12 @@ impl Ledger {
             findings: Findings::default(),
             losses: Vec::new(),
             clock_offset: 0,
+            highest_clock_offset: i64::MIN,
             last_time: None,
             times: None,
             clock_offsets: None,
             summary: RunSummary::default(),
-            forked: false,
+            fork: None,
             period,
         }
     }
@@ -146,17 +158,18 @@ impl Ledger {
         let (seq, time) = (header.seq, self.wall_time(header));
         let lane = &mut self.lanes[usize::from(header.lane)];
         if !lane.presence.insert(seq, time) {
-            if !self.forked {
-                self.reject(Verdict::Tampered, Kind::Replayed, header, "stored more than once");
+            match &mut self.fork {
+                Some(fork) => fork.repeats += 1,
+                None => self.reject(Verdict::Tampered, Kind::Replayed, header, "stored more than once"),
             }
-            return self.forked;
+            return self.fork.is_some();
         }
         lane.end = lane.end.max(seq + 1);
         let is_misplaced = seq < lane.durable || lane.end - seq > MAX_DISORDER;
         self.summary.records += 1;
         self.last_time = Some(time);
         Extremes::include(&mut self.times, seq, header.time as i64);
-        if is_misplaced && !self.forked {
+        if is_misplaced && self.fork.is_none() {
             self.reject(Verdict::Tampered, Kind::Misplaced, header, "stored later than the agent can have written it");
         }
         true
@@ -165,7 +178,7 @@ impl Ledger {
     /// Call this before [`Self::record`] for the note that carries the offset.
     pub fn set_clock(&mut self, seq: u64, offset: i64) {
         Extremes::include(&mut self.clock_offsets, seq, offset);
-        self.clock_offset = offset;
+        (self.clock_offset, self.highest_clock_offset) = (offset, offset.max(self.highest_clock_offset));
     }
 
     pub fn note(&mut self, header: &Header, note: &Note) {
@@ -232,12 +245,15 @@ impl Ledger {
                 last_seq: seq,
                 began: time,
                 last_time: time,
+                sealed_by: 0,
                 lost: 0,
                 skipped: 0,
             });
         }
         let episode = self.losses.last_mut().expect("there is one now");
         (episode.last_seq, episode.last_time) = (episode.last_seq.max(seq), time);
+        (episode.first_seq, episode.sealed_by) =
+            (episode.first_seq.min(seq), episode.sealed_by.max(header.time as i64));
         episode.lost = episode.lost.saturating_add(loss.total());
         episode.skipped = episode.skipped.saturating_add(loss.skipped);
     }
@@ -257,9 +273,7 @@ impl Ledger {
     /// Two copies of the run go on differently, as after a restored snapshot. From here on, numbers
     /// repeat and one branch's heartbeats say nothing about the other.
     pub fn fork(&mut self, message: String) {
-        if !std::mem::replace(&mut self.forked, true) {
-            self.report(Finding::new(Verdict::Incomplete, Kind::Fork, message));
-        }
+        self.fork.get_or_insert(Fork { message, time: self.last_time, repeats: 0 });
     }
 
     pub fn last_time(&self) -> Option<i64> {
@@ -268,7 +282,7 @@ impl Ledger {
 
     /// Whether a close rules out a crash.
     pub fn is_closed(&self) -> bool {
-        !self.forked && self.lanes.iter().all(|lane| lane.close.is_some())
+        self.fork.is_none() && self.lanes.iter().all(|lane| lane.close.is_some())
     }
 
     /// No record below this number can still follow in this lane.
@@ -294,7 +308,17 @@ impl Ledger {
 
     pub fn finish(mut self, circumstances: Circumstances) -> (RunSummary, Vec<Finding>) {
         let (later, live_until) = (self.past_the_period(), self.live_until(circumstances));
-        self.losses.retain(|episode| self.lanes[usize::from(episode.lane)].may_be_in_period(episode, later.is_some()));
+        self.losses.retain(|episode| {
+            let (lane, latest) =
+                (&self.lanes[usize::from(episode.lane)], episode.sealed_by.saturating_add(self.highest_clock_offset));
+            let is_after = later.and(lane.past_until).is_some_and(|(seq, _)| episode.first_seq > seq);
+            !is_after && (self.period.starts_by(latest) || !lane.has_heartbeat_between(episode))
+        });
+        if let Some(Fork { message, time, repeats }) = &self.fork {
+            // With the count, removing records of either branch makes it another finding.
+            let message = format!("{message} (the two have {} records)", self.summary.records + repeats);
+            self.findings.push(Finding::new(Verdict::Incomplete, Kind::Fork, message).at(*time));
+        }
         self.summary.lost = self.losses.iter().fold(0, |lost, episode| lost.saturating_add(episode.lost));
         self.summary.span = self.times.zip(self.clock_offsets).map(|(times, offsets)| {
             (times.lowest.1.wrapping_add(offsets.lowest.1), times.highest.1.wrapping_add(offsets.highest.1))
@@ -355,7 +379,7 @@ impl Ledger {
             }
         });
         match lane.close {
-            Some(close) if lane.end > close + 1 && !self.forked => {
+            Some(close) if lane.end > close + 1 && self.fork.is_none() => {
                 let finding = Finding::new(Verdict::Tampered, Kind::Misplaced, "added after the run was closed");
                 self.report(finding.on(index, close + 1..=lane.end - 1));
             }
@@ -384,15 +408,11 @@ impl Lane {
         (seq >= start && self.presence.next_absent(start) > seq).then_some(time)
     }
 
-    /// By number, since an intruder can give a later heartbeat an earlier time. A count can follow its
-    /// loss by a while, but then the marker is first.
-    fn may_be_in_period(&self, episode: &LossEpisode, is_cut_at_until: bool) -> bool {
-        let (before, after) = self.around_since;
-        let has_count = episode.lost > 0 || episode.skipped > 0;
-        let is_before = has_count
-            && before.is_some_and(|before| episode.last_seq < before && after.is_none_or(|after| before < after));
-        let is_after = is_cut_at_until && self.past_until.is_some_and(|(seq, _)| episode.first_seq > seq);
-        !is_before && !is_after
+    /// Whether a loss was counted, and a heartbeat followed, before the period. It goes by number, since an
+    /// intruder can give a later heartbeat an earlier time.
+    fn has_heartbeat_between(&self, episode: &LossEpisode) -> bool {
+        let ((before, after), has_count) = (self.around_since, episode.lost > 0 || episode.skipped > 0);
+        has_count && before.is_some_and(|before| episode.last_seq < before && after.is_none_or(|after| before < after))
     }
 }
 

@@ -230,6 +230,14 @@ fn chains(vectors: &mut Vectors) {
         Some(Head::new(first.run.opening.digest(), second.run.opening.digest(), &RunKey::new(&[1; 32], &[1; 32])));
     vectors.add("forged-head", &forged_head, "incomplete", &["bad_head"]);
 
+    let mut renamed = Author::open(
+        Opening { host: "zzz".to_owned(), ..Author::opening_after(&first.run.opening, START) },
+        None,
+        &vectors.auditor,
+    );
+    vectors.store("renamed-host", &folder_of(&[renamed.close()]));
+    vectors.expect(&format!("renamed-host --host web-* --chain {id}"), "incomplete", &["missing_start"]);
+
     let mut sibling = first.successor(START + HOUR);
     let mut aborted = sibling.run.clone();
     aborted.segments[0].blocks.clear();
@@ -308,6 +316,18 @@ fn periods(vectors: &mut Vectors) {
     vectors.expect(&format!("loss-at-second-8 {}", since(10_000)), "intact", &[]);
     vectors.expect(&format!("loss-at-second-8 {}", until(6000)), "intact", &[]);
     vectors.expect(&format!("loss-at-second-8 {} {}", since(8000), until(8000)), "lossy", &["lost"]);
+    let mut misordered = lossy.clone();
+    let late = misordered.seal(kind::LOSS_BEGINS, 0, Vec::new());
+    misordered.run.retain(|record| record.seq() < 8);
+    let genuine = lossy.run.records().filter(|record| record.seq() >= 8).cloned();
+    let past = Note::Heartbeat { durable: 0, clock_offset: 0 };
+    misordered.run.push(Block::Records([late].into_iter().chain(genuine).collect()));
+    vectors.store("loss-behind-a-later-marker", &folder_of(&[misordered.note(&past).close()]));
+    vectors.expect(&format!("loss-behind-a-later-marker {}", until(8000)), "lossy", &["lost"]);
+    let mut silent = vectors.short_run("web-1");
+    silent.note(&Note::Loss(Loss { skipped: 1, ..Loss::default() })).now = START;
+    vectors.store("loss-and-only-a-backdated-heartbeat", &folder_of(&[silent.heartbeat().close()]));
+    vectors.expect(&format!("loss-and-only-a-backdated-heartbeat {}", since(8000)), "lossy", &["lost"]);
     lossy.now = START;
     vectors.store("loss-and-a-backdated-heartbeat", &folder_of(&[lossy.heartbeat().close()]));
     vectors.expect(&format!("loss-and-a-backdated-heartbeat {}", since(8000)), "lossy", &["lost"]);

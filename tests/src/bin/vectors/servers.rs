@@ -70,8 +70,12 @@ pub fn write(vectors: &mut Vectors) {
     edit(&whole("store-with-a-longer-segment").segment(4), |file| file.push(0));
     expect("store-with-a-longer-segment", "tampered", &["altered", "damaged"]);
     let store = whole("store-with-a-segment-encrypted-anew");
-    folder_of(&[&third]).write(&secrets.path().join("anew"), &vectors.auditor);
-    edit(&store.segment(4), |file| *file = std::fs::read(&files(&secrets.path().join("anew"), "wseg")[0]).unwrap());
+    // age pads its headers at random.
+    let anew = std::iter::repeat_with(|| {
+        folder_of(&[&third]).write(&secrets.path().join("anew"), &vectors.auditor);
+        std::fs::read(&files(&secrets.path().join("anew"), "wseg")[0]).unwrap()
+    });
+    edit(&store.segment(4), |file| *file = anew.into_iter().find(|anew| anew.len() == file.len()).unwrap());
     let mut expect = |arguments: &str, verdict, findings: &[&str]| {
         vectors.expect(&format!("{arguments} {SIGNED}"), verdict, findings)
     };
