@@ -112,6 +112,8 @@ fn an_acknowledged_finding_is_listed_and_not_counted_until_it_changes() {
     assert_eq!(moved.verify(&acks).is("intact", &["lost"])["findings"][0]["acknowledged"]["reason"], "spot node");
     assert!(moved.run("verify", &acks).success().contains("3 acknowledged"));
     moved.run("show", &acks).success();
+    scratch.write("narrower", scratch.read("acks").replace("\"last_seq\":8", "\"last_seq\":7"));
+    moved.verify(&["--acks", "narrower"]).is("lossy", &["lost"]);
 
     scratch.shell("f=$(ls elsewhere/running/*.wseg); truncate -s -1 $f").success();
     moved.verify(&acks).is("incomplete", &["unclosed"]);
@@ -161,4 +163,20 @@ fn an_acknowledged_expiry_covers_no_further_runs() {
     scratch.shell(&format!("cd fleet/*; rm 00000002-*; cp {}/*.wopen .", emptied.display())).success();
     fleet.verify(&acks).is("incomplete", &["missing_start"]);
     assert!(fleet.run("verify", &acks).stderr.contains("remove its line"));
+}
+
+#[test]
+fn an_acknowledged_run_of_a_former_auditor_vouches_for_no_successor() {
+    let scratch = with_vectors("rotated-auditor");
+    std::fs::copy(vectors().join("synthetic/second.key"), scratch.path("auditor.key")).unwrap();
+    let report = scratch.log("fleet").verify(&[]).is("incomplete", &["unreadable"]);
+    assert_eq!([&report["findings"][0]["run"], &report["findings"][1]["run"]], [1, 2]);
+}
+
+#[test]
+fn an_acknowledged_folder_without_a_manifest_is_not_called_the_servers() {
+    let scratch = with_vectors("../recorded/store ../recorded/server.pub");
+    std::fs::copy(vectors().join("recorded/auditor.key"), scratch.path("auditor.key")).unwrap();
+    scratch.shell("rm fleet/store/web-1-*/*.wman").success();
+    assert!(scratch.log("fleet").verify(&["--server-key", "fleet/server.pub"])["hosts"][0]["end_vouched_by"].is_null());
 }

@@ -69,7 +69,13 @@ pub fn check_run(
     if files.segments.is_empty() || matches!(position.scope, Scope::Before | Scope::After) {
         let access = if run_key.is_some() { Access::Verify } else { Access::None };
         let has_records = files.segments.values().flatten().any(|copy| copy.has_frames);
-        return Ok(RunOutcome { access, has_records, findings: Vec::new(), ..unreadable("") });
+        return Ok(RunOutcome {
+            access,
+            has_records,
+            summary: RunSummary::default(),
+            findings: Vec::new(),
+            unshipped_bytes: 0,
+        });
     }
     if opening.tags != TAGS_PER_RECORD {
         return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));

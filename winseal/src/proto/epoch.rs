@@ -32,6 +32,7 @@ impl OneTimeKey {
 #[inline]
 pub fn generate_keys(seed: &Secret, count: usize, mut emit: impl FnMut(usize, OneTimeKey)) {
     let cipher = Aes128::new(&FIXED_KEY.into());
+    let has_sound_batches = encrypts_batches_soundly(&cipher);
     let mut states = [[0u8; 16]; CHAINS];
     expand(seed, &[b"winseal chains"], states.as_flattened_mut());
     let mut states = states.map(u128::from_le_bytes);
@@ -42,13 +43,26 @@ pub fn generate_keys(seed: &Secret, count: usize, mut emit: impl FnMut(usize, On
             blocks[chain] = (!state).to_le_bytes().into();
             blocks[CHAINS + chain] = state.to_le_bytes().into();
         }
-        cipher.encrypt_blocks(&mut blocks);
+        match has_sound_batches {
+            true => cipher.encrypt_blocks(&mut blocks),
+            false => blocks.iter_mut().for_each(|block| cipher.encrypt_block(block)),
+        }
         for (chain, state) in states.iter_mut().enumerate().take(count - first) {
             let key = *state ^ u128::from_le_bytes(blocks[chain].into());
             *state ^= u128::from_le_bytes(blocks[CHAINS + chain].into());
             emit(first + chain, OneTimeKey { x: key as u64 & mac::P, pad: (key >> 64) as u64 & mac::P });
         }
     }
+}
+
+/// QEMU 7.2 gets every second block wrong when it emulates VAES. The agent would then seal under keys
+/// that no verifier elsewhere can find, and its log would be called tampered.
+fn encrypts_batches_soundly(cipher: &Aes128) -> bool {
+    let mut singly: [Block; 2 * CHAINS] = std::array::from_fn(|index| [index as u8; 16].into());
+    let mut together = singly;
+    cipher.encrypt_blocks(&mut together);
+    singly.iter_mut().for_each(|block| cipher.encrypt_block(block));
+    singly == together
 }
 
 /// All the keys of an epoch, for a verifier.

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use winseal::proto::epoch::epoch_keys;
 use winseal::proto::note::{Loss, Note};
-use winseal::proto::opening::{Head, Opening};
+use winseal::proto::opening::{Announcement, Head, Opening};
 use winseal::proto::ratchet::RunKey;
 use winseal::proto::segment::{Milestone, SegmentHeader, frame_kind, scan_frames};
 use winseal::store::age_keys::{generate, wrap};
 use winseal_common::record::{PART_BYTES, flags, kind};
-use winseal_tests::forge::{Author, Block, Folder};
+use winseal_tests::forge::{Author, Block, Folder, Run, Segment};
 
 use crate::{HOUR, START, Vectors, at, edit, files, folder_of};
 
@@ -19,6 +20,7 @@ pub fn write(vectors: &mut Vectors) {
     ends(vectors);
     frames(vectors);
     chains(vectors);
+    aborted_starts(vectors);
     periods(vectors);
 }
 
@@ -71,6 +73,23 @@ fn records(vectors: &mut Vectors) {
     });
     closed(vectors, "interrupted-event", "tampered", &["misplaced"], |author| {
         push(author, &[(flags::MORE, PART_BYTES), (0, 9)])
+    });
+    closed(vectors, "parts-of-two-events", "tampered", &["misplaced"], |author| {
+        let parts = [(flags::MORE, PART_BYTES), (0, 9), (flags::CONTINUED, 9)];
+        let [first, between, last] = parts.map(|(flags, len)| author.seal(9999, flags, vec![7; len]));
+        author.run.push(Block::Records(vec![between, first, last]));
+    });
+    let auditor = vectors.auditor.clone();
+    closed(vectors, "record-in-another-lane", "tampered", &["bad_tag"], |author| {
+        let mut announcement =
+            Announcement { lane: 1, epoch: 0, wrapped_seed: wrap(&[1; 32], &[auditor]), proof: [0; 32] };
+        announcement.proof =
+            announcement.proof_under(&author.run_key.announcement_key(1, 0), &author.run.opening.digest());
+        let mut stranger = author.run.record(5).clone();
+        stranger.header.lane = 1;
+        stranger.seal(epoch_keys(&[1; 32], 8)[5]);
+        author.run.push(Block::Announcements(vec![announcement]));
+        author.run.push(Block::Records(vec![stranger]));
     });
     closed(vectors, "unannounced-epoch", "tampered", &["unannounced"], |author| {
         let mut stranger = author.run.record(5).clone();
@@ -223,6 +242,11 @@ fn chains(vectors: &mut Vectors) {
         "tampered",
         &["missing"],
     );
+    let expired_and_removed = changed(&|folder| {
+        folder.runs[0].segments.remove(0);
+        folder.runs[0].retain(|record| record.seq() != 10);
+    });
+    vectors.add("expired-and-a-record-removed", &expired_and_removed, "tampered", &["missing", "missing_start"]);
     vectors.add("segments-alone", &changed(&|folder| folder.head = None), "incomplete", &["bad_head"]);
     vectors.add("older-head", &changed(&|folder| folder.head = Some(second.head())), "incomplete", &["bad_head"]);
     let mut forged_head = folder_of(&[&first, &second]);
@@ -258,6 +282,9 @@ fn chains(vectors: &mut Vectors) {
     let auditor = vectors.auditor.clone();
     let mut unlinked = Author::open(next.clone(), Some(&third.run_key.link_ratchet(START)), &auditor);
     vectors.add("wrong-link", &folder_of(&[&first, unlinked.close()]), "tampered", &["bad_link"]);
+    vectors.expect(&format!("wrong-link --until {}", at(START + 60_000)), "tampered", &["bad_link"]);
+    vectors.store("wrong-link-earlier", &folder_of(&[&first, &unlinked, unlinked.successor(START + HOUR).close()]));
+    vectors.expect(&format!("wrong-link-earlier --since {}", at(START + 9 * HOUR)), "tampered", &["bad_link"]);
     let skipping = after_first(Opening { run: 3, ..next.clone() }, START + HOUR, &auditor);
     vectors.add("skipped-run-number", &folder_of(&[&first, &skipping]), "tampered", &["bad_link"]);
     let unknown_tags = after_first(Opening { tags: 200, ..next.clone() }, START + HOUR, &auditor);
@@ -275,6 +302,50 @@ fn chains(vectors: &mut Vectors) {
         .for_each(|file| std::fs::rename(file.path(), rotated.join(file.file_name())).unwrap());
     std::fs::remove_dir(later).unwrap();
     vectors.expect("rotated-auditor --key second.key", "intact", &[]);
+}
+
+/// An empty run passes for an aborted start only if its predecessor's key is shown to have outlived it.
+fn aborted_starts(vectors: &mut Vectors) {
+    let [first, second, _] = vectors.three_runs("web-1");
+    let header_of = |author: &Author| Run { opening: author.run.opening.clone(), segments: vec![Segment::default()] };
+    let after_first =
+        |runs: &[Run], head| Folder { runs: [std::slice::from_ref(&first.run), runs].concat(), head: Some(head) };
+    let (empty, id) = (header_of(&second), first.run.opening.digest());
+    vectors.add("aborted-last-start", &after_first(std::slice::from_ref(&empty), first.head()), "intact", &[]);
+    let forged = Head::new(id, id, &second.run_key);
+    vectors.add(
+        "emptied-run-and-a-forged-head",
+        &after_first(std::slice::from_ref(&empty), forged),
+        "incomplete",
+        &["bad_head", "unclosed"],
+    );
+
+    let mut unlinked = Author::open(Author::opening_after(&first.run.opening, START + HOUR), None, &vectors.auditor);
+    let folder = after_first(&[header_of(&unlinked)], first.head());
+    vectors.add("empty-run-with-a-wrong-link", &folder, "tampered", &["bad_head", "bad_link", "unclosed"]);
+    // By digest, so that neither is reported as the other's rival.
+    while unlinked.run.opening.digest() < empty.opening.digest() {
+        unlinked = Author::open(unlinked.run.opening, None, &vectors.auditor);
+    }
+    let folder = after_first(&[empty.clone(), unlinked.close().run.clone()], unlinked.head());
+    vectors.add("emptied-run-beside-an-unlinked-one", &folder, "tampered", &["bad_link", "unclosed"]);
+
+    let mut spoilt = empty.clone();
+    spoilt.push(Block::Raw(frame_kind::ANNOUNCEMENTS, vec![1]));
+    vectors.add(
+        "aborted-start-with-junk",
+        &after_first(&[spoilt], first.head()),
+        "tampered",
+        &["bad_head", "damaged", "unclosed"],
+    );
+    let mut folder = after_first(&[empty], first.head());
+    folder.runs[0].record(15).tag ^= 1;
+    vectors.store("changed-before-an-aborted-start", &folder);
+    vectors.expect(
+        &format!("changed-before-an-aborted-start --since {}", at(START + 2 * HOUR)),
+        "tampered",
+        &["bad_tag"],
+    );
 }
 
 /// The first run's second segment begins at second 8, and its third at second 13.
@@ -328,6 +399,24 @@ fn periods(vectors: &mut Vectors) {
     silent.note(&Note::Loss(Loss { skipped: 1, ..Loss::default() })).now = START;
     vectors.store("loss-and-only-a-backdated-heartbeat", &folder_of(&[silent.heartbeat().close()]));
     vectors.expect(&format!("loss-and-only-a-backdated-heartbeat {}", since(8000)), "lossy", &["lost"]);
+    // Loss began at second 8 and went on. The intruder seals a count that claims to be earlier.
+    let mut begun = vectors.short_run("web-1");
+    let (marker, count) =
+        (begun.seal(kind::LOSS_BEGINS, 0, Vec::new()), Note::Loss(Loss { skipped: 1, ..Loss::default() }));
+    begun.run.push(Block::Records(vec![marker]));
+    let mut with_heartbeat = begun.clone().heartbeat().clone();
+    (begun.now, with_heartbeat.now) = (START, START);
+    vectors.store("backdated-count", &folder_of(&[begun.note(&count).close()]));
+    vectors.store("backdated-count-and-heartbeat", &folder_of(&[with_heartbeat.note(&count).heartbeat().close()]));
+    for name in ["backdated-count", "backdated-count-and-heartbeat"] {
+        vectors.expect(&format!("{name} {}", since(9000)), "lossy", &["lost"]);
+    }
+
+    // A snapshot from second 8 was restored, and went on for longer before its next segment.
+    let original = vectors.short_run("web-1");
+    vectors.store("forked-run/a", &folder_of(&[original.clone().rotate().events(1)]));
+    vectors.store("forked-run/b", &folder_of(&[original.clone().events(5).rotate().heartbeat()]));
+    vectors.expect(&format!("forked-run {}", since(9000)), "incomplete", &["fork", "unclosed"]);
     lossy.now = START;
     vectors.store("loss-and-a-backdated-heartbeat", &folder_of(&[lossy.heartbeat().close()]));
     vectors.expect(&format!("loss-and-a-backdated-heartbeat {}", since(8000)), "lossy", &["lost"]);

@@ -12,6 +12,8 @@ use winseal::store::age_keys::Identities;
 use winseal::store::node::Node;
 use winseal::store::vault::{Quotas, Vault};
 
+use winseal_tests::forge::Run;
+
 use crate::{HOUR, START, Vectors, edit, files, folder_of};
 
 const SIGNED: &str = "--server-key server.pub";
@@ -30,6 +32,7 @@ pub fn write(vectors: &mut Vectors) {
         generate(&key.with_extension("other"), &[2; 32]).unwrap() + "\n",
     )
     .unwrap();
+    let auditor = vectors.auditor.clone();
     let [first, second, third] = vectors.three_runs("web-1");
     folder_of(&[&first, &second, &third]).write(&secrets.path().join("web"), &vectors.auditor);
     let (segments, root) = (files(&secrets.path().join("web"), "wseg"), vectors.root.clone());
@@ -60,6 +63,28 @@ pub fn write(vectors: &mut Vectors) {
     expect("store-with-a-backlog", "incomplete", &["backlog"]);
     open("store-awaiting-the-newest-run", &[4], &[0, 1, 2, 3]);
     expect("store-awaiting-the-newest-run", "incomplete", &["backlog"]);
+    for (name, before, awaited, after) in
+        [("store-awaiting-a-segment", 0..1, 1, 2..5), ("store-awaiting-a-run", 0..3, 3, 4..5)]
+    {
+        let store = open(name, &[], &Vec::from_iter(before));
+        store.node.open(&name_of(&segments[awaited])).unwrap();
+        segments[after].iter().for_each(|segment| store.send(segment));
+        expect(name, "incomplete", &["backlog"]);
+    }
+    let store = open("store-pruned-of-a-run-that-never-came", &[3], &[0, 1, 2]);
+    store.prune();
+    store
+        .vault
+        .manifest(Some(&store.node.folder))
+        .unwrap()
+        .lock(|_| {})
+        .unwrap()
+        .append(&[Entry::Retention { chain: first.run.opening.digest(), run: 2, index: 1, policy: "" }])
+        .unwrap()
+        .sync()
+        .unwrap();
+    store.send(&segments[4]);
+    expect("store-pruned-of-a-run-that-never-came", "incomplete", &["missing_start"]);
     open("store-with-a-segment-withheld", &[], &[0, 2, 3, 4]);
     expect("store-with-a-segment-withheld", "tampered", &["missing"]);
 
@@ -134,10 +159,55 @@ pub fn write(vectors: &mut Vectors) {
     expect("manifest-with-two-signers", "incomplete", &["bad_manifest"]);
     expect("manifest-with-two-signers --server-key other-server.pub", "intact", &[]);
 
+    let path = whole("manifest-of-two-subjects").vault.path.clone();
+    let end = winseal::store::manifest::read(&path, |_, _, _| {}).unwrap().unwrap().end;
+    std::fs::write(path.join(part_name(1)), end.next_part().write("other", &genuine, 0, &[])).unwrap();
+    expect("manifest-of-two-subjects", "tampered", &["bad_manifest"]);
+    let path = whole("manifest-with-a-renumbered-part").vault.path.clone();
+    std::fs::write(path.join(part_name(0)), Cursor::start_of(7).write(".", &genuine, 0, &[])).unwrap();
+    expect("manifest-with-a-renumbered-part", "tampered", &["bad_manifest", "unlisted"]);
+
+    // The administrator starts a host's manifest anew, without the last run, and calls the old one trimmed.
+    let store = open("manifest-falsely-trimmed", &[], &[]);
+    let (folder, trimmed) = (store.folder(), [Entry::Trimmed { first_part: 1 }]);
+    std::fs::write(folder.join(part_name(1)), Cursor::start_of(1).write(&store.node.folder, &genuine, 0, &trimmed))
+        .unwrap();
+    std::fs::remove_file(folder.join(part_name(0))).unwrap();
+    let store = Store::open(&store.vault.path, signer_for(&key).unwrap());
+    segments[..4].iter().for_each(|segment| store.send(segment));
+    let seen = std::fs::read_to_string(root.join("store.checkpoint")).unwrap();
+    std::fs::write(
+        root.join("host.checkpoint"),
+        format!("winseal checkpoint 1, manifests: 1\n{}\n", seen.lines().last().unwrap()),
+    )
+    .unwrap();
+    expect("manifest-falsely-trimmed --checkpoint host.checkpoint", "tampered", &["rolled_back"]);
+
+    // Segments of the first run, after the host has had its way with them.
+    let spoilt = |change: &dyn Fn(&mut Run)| {
+        let mut folder = folder_of(&[&first]);
+        change(&mut folder.runs[0]);
+        folder.write(&secrets.path().join("spoilt"), &auditor);
+        files(&secrets.path().join("spoilt"), "wseg")
+    };
+    let around_a_gap = |name: &str, segments: Vec<PathBuf>| {
+        let store = open(name, &[], &[]);
+        store.send(&segments[0]);
+        store.node.open(&name_of(&segments[1])).unwrap();
+        store.send(&segments[2]);
+    };
+    around_a_gap("record-removed-before-a-backlog", spoilt(&|run| run.retain(|record| record.seq() != 5)));
+    expect("record-removed-before-a-backlog", "tampered", &["backlog", "missing"]);
+    around_a_gap("no-heartbeat-after-a-backlog", spoilt(&|run| run.cut(16)));
+    expect("no-heartbeat-after-a-backlog --live --max-heartbeat-age 200y", "incomplete", &["backlog", "unclosed"]);
+    let store = open("note-removed-after-a-prune", &[], &[0]);
+    store.prune();
+    spoilt(&|run| run.retain(|record| record.seq() != 8))[1..].iter().for_each(|segment| store.send(segment));
+    expect("note-removed-after-a-prune", "incomplete", &["missing_start"]);
+
     for (name, count) in [("store-pruned-within-a-run", 1), ("store-pruned-of-a-run", 3)] {
         let store = open(name, &[], &Vec::from_iter(0..count));
-        let policy = Policy { older_than: Some(i64::MAX), words: "older than 1h".to_owned(), ..Policy::default() };
-        Plan::make(&store.vault.path, &policy).unwrap().carry_out(&store.vault, &policy).unwrap();
+        store.prune();
         segments[count..].iter().for_each(|segment| store.send(segment));
         vectors.expect(&format!("{name} {SIGNED}"), "intact", &[]);
         vectors.expect(name, "incomplete", &["bad_head", "missing_start"]);
@@ -164,6 +234,12 @@ impl Store {
         let (stored, _) = self.node.open(name).unwrap();
         self.node.append(&stored, &std::fs::read(segment).unwrap()).unwrap();
         self.node.sync([(&stored, true)].into_iter()).unwrap();
+    }
+
+    /// Of all that it has.
+    fn prune(&self) {
+        let policy = Policy { older_than: Some(i64::MAX), words: "older than 1h".to_owned(), ..Policy::default() };
+        Plan::make(&self.vault.path, &policy).unwrap().carry_out(&self.vault, &policy).unwrap();
     }
 
     fn folder(&self) -> PathBuf {
