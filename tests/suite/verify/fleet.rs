@@ -174,6 +174,12 @@ fn an_acknowledged_run_of_a_former_auditor_vouches_for_no_successor() {
 }
 
 #[test]
+fn a_head_that_cannot_be_checked_vouches_for_nothing() {
+    let report = with_vectors("rotated-auditor").log("fleet").verify(&[]).is("incomplete", &["unreadable"]);
+    assert!(report["hosts"][0]["end_vouched_by"].is_null());
+}
+
+#[test]
 fn an_acknowledged_folder_without_a_manifest_is_not_called_the_servers() {
     let scratch = with_vectors("../recorded/store ../recorded/server.pub");
     std::fs::copy(vectors().join("recorded/auditor.key"), scratch.path("auditor.key")).unwrap();

@@ -179,7 +179,7 @@ impl ChainCheck<'_> {
     /// A close shows that a run is whole, but not that it is the last. Returns what shows that.
     fn check_end(&self, chain: &Chain, started: &[usize]) -> (Option<&'static str>, Vec<Finding>) {
         let (holders, has_server_key) = (self.holders, !self.request.server_keys.is_empty());
-        let (mut voucher, mut findings) = (None, Vec::new());
+        let (mut voucher, mut findings, mut has_unchecked_head) = (None, Vec::new(), false);
         for (position, folder) in holders.iter().map(|position| (position, &self.catalog.folders[*position])) {
             let Some(&newest_here) = started.iter().rfind(|run| self.runs[**run].folders.contains(position)) else {
                 continue;
@@ -197,6 +197,8 @@ impl ChainCheck<'_> {
                 {
                     voucher = Some("the append-only server")
                 }
+                // The run is reported as unreadable.
+                (Keeper::Agent, None) if holds_the_end && self.keys[newest_here].is_none() => has_unchecked_head = true,
                 (Keeper::Agent, None) if holds_the_end => voucher = voucher.or(Some("the agent's head")),
                 (Keeper::Agent, Some(problem)) => {
                     let message = format!("{}: {problem}, so newer runs may have been deleted", shown(&folder.path));
@@ -209,7 +211,7 @@ impl ChainCheck<'_> {
             let message = "it is in no manifest that --server-key vouches for";
             findings.push(Finding::new(Verdict::Incomplete, Kind::BadManifest, message));
         }
-        if voucher.is_none() && findings.is_empty() {
+        if voucher.is_none() && findings.is_empty() && !has_unchecked_head {
             let message = "nothing shows that this is the newest run; verify the agent's or the server's whole folder";
             findings.push(Finding::new(Verdict::Incomplete, Kind::BadHead, message));
         }

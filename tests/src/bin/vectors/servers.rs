@@ -165,7 +165,7 @@ pub fn write(vectors: &mut Vectors) {
     expect("manifest-of-two-subjects", "tampered", &["bad_manifest"]);
     let path = whole("manifest-with-a-renumbered-part").vault.path.clone();
     std::fs::write(path.join(part_name(0)), Cursor::start_of(7).write(".", &genuine, 0, &[])).unwrap();
-    expect("manifest-with-a-renumbered-part", "tampered", &["bad_manifest", "unlisted"]);
+    expect("manifest-with-a-renumbered-part", "tampered", &["bad_manifest"]);
 
     // The administrator starts a host's manifest anew, without the last run, and calls the old one trimmed.
     let store = open("manifest-falsely-trimmed", &[], &[]);
