@@ -58,6 +58,11 @@ pub fn write(vectors: &mut Vectors) {
     open("store-rolled-back", &[], &[0, 1, 2, 3]);
     expect("store-rolled-back", "intact", &[]);
     expect("store-rolled-back --checkpoint store.checkpoint", "tampered", &["rolled_back"]);
+    // What was seen of the store's own manifest counts by itself.
+    let seen = std::fs::read_to_string(root.join("store.checkpoint")).unwrap();
+    let of_the_store = format!("winseal checkpoint 1, manifests: 1\n{}\n", seen.lines().nth(1).unwrap());
+    std::fs::write(root.join("top.checkpoint"), of_the_store).unwrap();
+    expect("store-rolled-back --checkpoint top.checkpoint", "tampered", &["rolled_back"]);
 
     open("store-with-a-backlog", &[1, 3], &[0, 2, 4]);
     expect("store-with-a-backlog", "incomplete", &["backlog"]);
