@@ -29,7 +29,7 @@ usage: cargo xtask COMMAND
   ebpf    rebuild the checked-in eBPF object
   vectors write the synthetic test vectors anew, to add one
   fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
-  bench   measure what recording adds to a syscall; `bench fleet` measures a server with 500 senders";
+  bench   measure what recording adds to a syscall; or `bench window`, `bench resources` or `bench fleet`";
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -57,6 +57,8 @@ fn dispatch() -> Result<()> {
         ["fuzz"] => fuzz::run("180"),
         ["fuzz", seconds] => fuzz::run(seconds),
         ["bench"] => bench::run(),
+        ["bench", "window"] => bench::window::run(),
+        ["bench", "resources"] => bench::resources::run(),
         ["bench", "fleet"] => bench::fleet::run(),
         ["bench-workload", ref words @ ..] => bench::workload(words),
         ["help" | "--help" | "-h"] => {

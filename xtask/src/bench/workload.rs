@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Result, bail, ensure};
 
@@ -13,6 +13,7 @@ pub fn workload(words: &[&str]) -> Result<()> {
     match task {
         ["loop", calls] => read_and_write(calls.parse()?),
         ["window", samples, segment] => time_arrivals(samples.parse()?, &File::open(segment)?),
+        ["open", path, time] => open_at(path, Duration::from_nanos(time.parse()?)),
         _ => bail!("unknown workload {task:?}"),
     }
 }
@@ -43,4 +44,27 @@ fn time_arrivals(samples: u32, segment: &File) -> Result<()> {
     }
     print!("{windows}");
     Ok(())
+}
+
+/// Tries to open an absent file at the given time, makes no other call for a while, and says when it tried.
+fn open_at(path: &str, time: Duration) -> Result<()> {
+    wait_until(time);
+    let called = now();
+    ensure!(File::open(path).is_err(), "{path} exists");
+    std::thread::sleep(Duration::from_millis(50));
+    println!("{}", called.as_nanos());
+    Ok(())
+}
+
+/// The time on a clock that processes share.
+pub fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Spins at the end, because a sleep overshoots.
+pub fn wait_until(time: Duration) {
+    std::thread::sleep(time.saturating_sub(now() + Duration::from_micros(300)));
+    while now() < time {
+        std::hint::spin_loop();
+    }
 }
