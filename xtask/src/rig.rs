@@ -56,6 +56,10 @@ impl Rig {
         winseal(self.folder.path(), line)
     }
 
+    pub fn stored_bytes(&self) -> Result<u64> {
+        self.segments("server")?.iter().map(|path| Ok(path.metadata()?.len())).sum()
+    }
+
     pub fn segments(&self, folder: &str) -> Result<Vec<PathBuf>> {
         let mut files = files_below(&self.path(folder))?;
         files.retain(|path| path.extension().is_some_and(|extension| extension == "wseg"));

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::bench::spread;
+use crate::bench::usage::mebibytes;
 use crate::rig::{Rig, build_release};
 use crate::shell::{CommandExt, target_dir};
 
@@ -36,15 +37,11 @@ fn round() -> Result<Vec<(&'static str, f64)>> {
     let number =
         |pointer: &str| measured.pointer(pointer).and_then(Value::as_f64).context("the senders left something out");
 
-    let stored = rig.segments("server")?.iter().map(|path| Ok(path.metadata()?.len())).sum::<Result<u64>>()?;
-    ensure!(stored as f64 >= number("/bytes")?, "the server holds less than it acknowledged");
-    let status = fs::read_to_string(format!("/proc/{}/status", rig.server.0.id()))?;
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    ensure!(rig.stored_bytes()? as f64 >= number("/bytes")?, "the server holds less than it acknowledged");
     Ok(vec![
         ("taken and made durable, MB/s", number("/bytes")? / number("/seconds")? / 1e6),
         ("the disk alone, one file and one fsync, MB/s", disk),
-        ("the server's peak memory, MiB", peak.context("the kernel gives no peak")? / 1024.0),
+        ("the server's peak memory, MiB", mebibytes(&rig.server, "VmHWM:")?),
         ("the slowest sender's share of the fastest's", number("/share/0")? / number("/share/1")?),
         ("round trip among idle senders, median, ms", number("/quiet/0")?),
         ("  with two stalled senders", number("/with_stalled/0")?),

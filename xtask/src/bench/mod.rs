@@ -7,6 +7,7 @@ pub mod fleet;
 #[expect(unsafe_code, reason = "loads a two-instruction BPF program with raw syscalls")]
 mod floor;
 pub mod resources;
+mod usage;
 pub mod window;
 mod workload;
 
@@ -64,13 +65,12 @@ fn round(cgroup: &Cgroup, processes: usize) -> Result<Round> {
     let began = Instant::now();
     let (records, lost) = account_for(&rig, processes as u64 * CALLS)?;
     let elapsed = began.elapsed().as_nanos() as f64;
-    let bytes = rig.segments("server")?.iter().map(|path| Ok(path.metadata()?.len())).sum::<Result<u64>>()?;
     Ok(Round {
         bare,
         floor,
         sealed,
         lost,
-        bytes_per_record: bytes as f64 / records as f64,
+        bytes_per_record: rig.stored_bytes()? as f64 / records as f64,
         verify_ns: elapsed / records as f64,
     })
 }
