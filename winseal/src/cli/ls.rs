@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::cli::hold::holds_table;
 use crate::cli::output::{print, print_json, table, to_the_second};
 use crate::inspect::inventory::{self, Inventory};
-use crate::proto::text::{human_size, matches_pattern};
+use crate::proto::text::{human_size, matches_any};
 
 #[derive(clap::Args)]
 #[command(after_help = "Nothing here is checked: that is what `verify` does.")]
@@ -31,8 +31,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<u8> {
     let mut inventory = inventory::take(&args.dirs, args.history)?;
-    let is_named = |host: &str| args.host.iter().any(|pattern| matches_pattern(pattern.as_bytes(), host.as_bytes()));
-    inventory.hosts.retain(|host| args.host.is_empty() || is_named(&host.host));
+    inventory.hosts.retain(|host| args.host.is_empty() || matches_any(&args.host, &host.host));
     ensure!(args.host.is_empty() || !inventory.hosts.is_empty(), "no host matches --host");
     match args {
         Args { json: true, .. } => print_json(&inventory),

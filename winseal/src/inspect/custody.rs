@@ -15,6 +15,7 @@ use crate::proto::checkpoint::{Checkpoint, Point};
 use crate::proto::finding::{Finding, Findings, Kind, Verdict};
 use crate::proto::listing::{Flaw, Listed, Listing, Retention};
 use crate::proto::manifest::{Cursor, Entry, Mark, STORE_SUBJECT, part_name};
+use crate::proto::opening::run_number;
 use crate::proto::period::Period;
 use crate::proto::segment::split_segment_name;
 use crate::proto::text::{counted, human_size, printable, short_time};
@@ -389,7 +390,7 @@ impl Kept {
         let pruned_through = self.listing.retention.values().map(|retention| retention.kept_from).max();
         let is_pruned = |name: &str| {
             id_of(name)
-                .and_then(|(run, index)| Some((run.split('-').next()?.parse().ok()?, index)))
+                .and_then(|(run, index)| Some((run_number(&run)?, index)))
                 .is_some_and(|place| Some(place) < pruned_through)
         };
         for name in files.keys().filter(|name| !segments.contains_key(*name) && !is_pruned(name)) {

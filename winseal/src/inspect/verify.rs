@@ -21,7 +21,7 @@ use crate::proto::checkpoint::Checkpoint;
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::period::Period;
 use crate::proto::ratchet::RunKey;
-use crate::proto::text::matches_pattern;
+use crate::proto::text::matches_any;
 use crate::ssh::manifest_key::ServerKeys;
 use crate::store::age_keys::Identities;
 use crate::store::vault::host_of;
@@ -62,7 +62,7 @@ struct Planned<'a> {
 
 impl Request {
     pub fn selects(&self, host: &str) -> bool {
-        self.hosts.is_empty() || self.hosts.iter().any(|pattern| matches_pattern(pattern.as_bytes(), host.as_bytes()))
+        self.hosts.is_empty() || matches_any(&self.hosts, host)
     }
 }
 

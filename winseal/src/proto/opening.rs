@@ -102,6 +102,11 @@ pub fn run_name(run: u64, digest: &Digest) -> String {
     format!("{run:08}-{}", hex::encode(&digest[..8]))
 }
 
+/// The number in a [`run_name`].
+pub fn run_number(name: &str) -> Option<u64> {
+    name.split('-').next()?.parse().ok()
+}
+
 /// An epoch's seed, wrapped to the auditors and vouched for by the run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Announcement {

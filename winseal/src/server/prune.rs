@@ -11,8 +11,9 @@ use serde::Serialize;
 use crate::proto::Digest;
 use crate::proto::listing::{Flaw, Hold, Listed, Listing};
 use crate::proto::manifest::{Entry, part_name};
+use crate::proto::opening::run_number;
 use crate::proto::segment::{SegmentHeader, split_segment_name};
-use crate::proto::text::matches_pattern;
+use crate::proto::text::matches_any;
 use crate::ssh::manifest_key::{Certifier, ServerKeys};
 use crate::store::segment_file::{keep_opening, read_header};
 use crate::store::vault::{Vault, host_of, node_folders};
@@ -139,8 +140,7 @@ fn objection_to(listing: &Listing, server_keys: &ServerKeys) -> Option<String> {
 }
 
 pub fn is_named(patterns: &[String], folder: &str) -> bool {
-    let names = [host_of(folder).unwrap_or_default(), folder];
-    patterns.iter().any(|pattern| names.iter().any(|name| matches_pattern(pattern.as_bytes(), name.as_bytes())))
+    matches_any(patterns, host_of(folder).unwrap_or_default()) || matches_any(patterns, folder)
 }
 
 /// Dooms segments, oldest first, until the folders together are within `most_bytes` or none may go.
@@ -204,8 +204,7 @@ impl FolderPlan {
             candidate.place = candidate.place.or_else(|| {
                 let (run_name, index) = split_segment_name(&candidate.name)?;
                 let of_a_later_run = || chains_by_run.range(run_name.to_owned()..).next().map(|(_, (chain, _))| *chain);
-                Some((of_a_later_run()?, run_name.split('-').next()?.parse().ok()?, index))
-                    .filter(|_| candidate.bytes == 0)
+                Some((of_a_later_run()?, run_number(run_name)?, index)).filter(|_| candidate.bytes == 0)
             });
             let chain = candidate.place.map(|(chain, ..)| chain).ok_or_else(|| candidate.name.clone());
             queues.entry(chain).or_default().push(candidate);
