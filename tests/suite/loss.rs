@@ -62,6 +62,10 @@ fn an_exec_is_kept_when_a_flood_has_filled_everything() {
     let scratch = Scratch::default();
     let agent = Agent::start(&scratch, &[]);
     pause(&agent);
+    // A flood fills only its own CPU's cache. Both processes inherit this.
+    let mut one_cpu = rustix::thread::CpuSet::new();
+    one_cpu.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &one_cpu).unwrap();
     flood(&agent);
     let pid = agent.run(|| panic!("{}", Command::new("/bin/sh").args(["-c", ": marker"]).exec()));
     agent.signal(Signal::CONT);
