@@ -51,25 +51,28 @@ fn fold(value: u64) -> u64 {
     (value & P) + (value >> 61)
 }
 
-/// Multiplies `a` < 2^62 by `x` < 2^61, partly reduced.
+/// Multiplies by `x` < 2^61, reducing only so far that a limb can be added and the sum multiplied again.
 #[inline(always)]
 fn multiply(a: u64, x: u64) -> u64 {
     if cfg!(target_arch = "bpf") {
         multiply_by_halves(a, x)
     } else {
-        let product = u128::from(a) * u128::from(x);
-        fold((product as u64 & P) + (product >> 61) as u64)
+        // Shifted so that the product splits at its bit 61 into two registers.
+        let product = u128::from(a) * u128::from(x << 3);
+        fold((product as u64 >> 3) + (product >> 64) as u64)
     }
 }
 
-/// eBPF has no 128-bit product.
+/// eBPF has no 128-bit product. All that depends on `x` alone is computed once for a record.
 #[inline(always)]
 fn multiply_by_halves(a: u64, x: u64) -> u64 {
+    // 2^61 is 1 mod P, so multiplying by a power of two rotates 61 bits.
+    let shifted_x = x << 32 & P | x >> 29;
     let (a_high, a_low) = (a >> 32, a & 0xffff_ffff);
-    let (x_high, x_low) = (x >> 32, x & 0xffff_ffff);
-    let middle = a_high * x_low + a_low * x_high;
-    // 2^61 is 1 mod P, so 2^64 is 8 and the middle product wraps around at bit 29.
-    fold(((a_high * x_high) << 3) + (middle >> 29) + (middle << 35 >> 3) + fold(a_low * x_low))
+    let low = a_high * (shifted_x & 0x3fff_ffff) + a_low * (x & 0x3fff_ffff);
+    let high = a_high * (shifted_x >> 30) + a_low * (x >> 30);
+    // `low` is below 2^63, and `high` counts units of 2^30.
+    low + (high >> 31) + ((high & 0x7fff_ffff) << 30)
 }
 
 #[cfg(test)]
@@ -80,11 +83,13 @@ mod tests {
     fn both_multiplications_are_right_at_the_extremes() {
         let edges = [0, 1, 7, 0xffff_ffff, 1 << 32, 1 << 56, 1 << 60, P - 1, P];
         for x in edges {
-            for a in edges.into_iter().chain([P + 8, (1 << 62) - 1]) {
+            for a in edges.into_iter().chain([P + 8, (1 << 62) - 1, 1 << 63, u64::MAX]) {
                 let expected = (u128::from(a) * u128::from(x) % u128::from(P)) as u64;
-                for product in [multiply(a, x), multiply_by_halves(a, x)] {
-                    assert_eq!(product % P, expected, "{a} * {x}");
-                    assert!(product < P + 9);
+                assert_eq!(multiply_by_halves(a, x) % P, expected, "{a} * {x}");
+                assert!(multiply_by_halves(a, x).checked_add(P).is_some());
+                if a < 1 << 62 {
+                    assert_eq!(multiply(a, x) % P, expected, "{a} * {x}");
+                    assert!(multiply(a, x) < P + 9);
                 }
             }
         }

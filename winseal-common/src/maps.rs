@@ -139,7 +139,11 @@ pub struct Control {
     pub recording: u64,
     /// Counts the renames on the host, while there are watches.
     pub renames: u64,
-    _switch_line: [u64; 8],
+    /// One while the limit is lowered on purpose, so that no event may slip past it.
+    pub keys_rationed: u64,
+    /// One while a critical event may cut the agent's nap short. The event that does so clears it.
+    pub may_hurry: u64,
+    _switch_line: [u64; 6],
     /// The kernel's view of a file that the agent asked about, and the key of its inode.
     pub place: Place,
     pub inode_key: u64,
@@ -164,6 +168,9 @@ pub const MAX_CPUS: u32 = 8192;
 pub const fn cache_count(possible_cpus: u32) -> u32 {
     FIRST_CPU_CACHE + 2 * possible_cpus
 }
+
+/// With community flushing, one number in this many checks a cache.
+pub const NUMBERS_A_CHECK: u64 = 8;
 
 /// A cache that holds more than this is flushed before it takes another event.
 pub const CACHE_FILL_BYTES: usize = 16 * 1024;
@@ -193,7 +200,9 @@ pub struct Cache {
     /// One after the ring was found too full for bulk events.
     pub congested: u64,
     /// For the lock's holder.
-    pub scratch: [u64; 27],
+    pub scratch: [u64; 26],
+    /// The counter, as the last event in this cache left it.
+    pub counter_seen: u64,
     pub data: [u8; CACHE_DATA_BYTES],
 }
 

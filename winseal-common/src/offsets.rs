@@ -1,10 +1,15 @@
 //! The members of kernel structures that the probes read.
 //!
 //! Rust has no CO-RE, so the loader looks each one up in the running kernel's BTF and hands the
-//! offsets over as a read-only global, which the kernel's verifier treats as constants.
+//! offsets over as a read-only global, which the kernel's verifier treats as constants, and in the
+//! instructions of direct loads.
 
 /// The offset of an optional member that this kernel lacks.
 pub const ABSENT: u32 = u32::MAX;
+
+/// A load at this offset plus twice a [`Member`] is one of that member, and the loader gives it the
+/// real offset. With one more, it is of the member's second word. Direct loads cost no look-up so.
+pub const LOAD_PLACEHOLDER: u16 = 0x7000;
 
 /// Where to find a member.
 #[derive(Clone, Copy, Debug)]

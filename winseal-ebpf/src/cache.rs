@@ -5,8 +5,8 @@
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated as helpers;
 use winseal_common::maps::{
-    self, CACHE_FILL_BYTES, CACHE_OFFSET_MASK, Control, FIRST_CPU_CACHE, LossCause, Priority, RING_BYTES,
-    RING_RESERVE_BYTES,
+    self, CACHE_FILL_BYTES, CACHE_OFFSET_MASK, Control, FIRST_CPU_CACHE, LossCause, NUMBERS_A_CHECK, Priority,
+    RING_BYTES, RING_RESERVE_BYTES,
 };
 
 use crate::atomic::{Word, word};
@@ -96,7 +96,7 @@ impl Cache {
         // So one of us sees the other, and no event waits behind a sleeping agent.
         let urgent = priority == Priority::Critical || was_quiet || word!(control, agent_asleep).get() != 0;
         if urgent || now.wrapping_sub(oldest) >= max_age {
-            flush(self.index, priority as u32, urgent.into());
+            flush(self.index, priority as u32, (priority == Priority::Critical).into());
         }
         self.unlock();
     }
@@ -112,7 +112,8 @@ impl Cache {
 #[inline(always)]
 pub fn flush_for_neighbour(seq: u64, now: u64) {
     if setting!(community_flush) != 0
-        && let Some(turn) = (seq as u32).checked_rem(2 * setting!(possible_cpus))
+        && seq.is_multiple_of(NUMBERS_A_CHECK)
+        && let Some(turn) = ((seq / NUMBERS_A_CHECK) as u32).checked_rem(2 * setting!(possible_cpus))
         && let Some(cache) = Cache::at(FIRST_CPU_CACHE + turn)
         && cache.is_due(now)
         && cache.try_lock()
@@ -141,7 +142,7 @@ extern "C" fn lock_spare(cpu: u32) -> u32 {
 /// Moves a locked cache's frames to the ring. Returns 0, and keeps them, if there is no room.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn flush(index: u32, priority: u32, wake_agent: u32) -> u32 {
+pub extern "C" fn flush(index: u32, priority: u32, is_in_a_hurry: u32) -> u32 {
     let (Some(cache), Some(control)) = (Cache::at(index), control()) else {
         return 0;
     };
@@ -157,8 +158,8 @@ pub extern "C" fn flush(index: u32, priority: u32, wake_agent: u32) -> u32 {
         return 1;
     }
     // A busy agent polls, which is cheaper than an interrupt for each flush.
-    let asleep = word!(control, agent_asleep);
-    let wake = (asleep.get() != 0 && asleep.swap(0) != 0) || wake_agent != 0;
+    let take = |flag: Word| flag.get() != 0 && flag.swap(0) != 0;
+    let wake = take(word!(control, agent_asleep)) || is_in_a_hurry != 0 && take(word!(control, may_hurry));
     let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     // SAFETY: `used` is within the cache.
     if unsafe { helpers::bpf_ringbuf_output(handle(&RING), cache.data(0).cast(), used, flags.into()) } != 0 {

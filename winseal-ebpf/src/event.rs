@@ -12,7 +12,7 @@ use crate::cache::{Cache, flush_for_neighbour};
 use crate::kernel::{Plain, bounded, now};
 use crate::loss::lose;
 use crate::maps::{NAMED, slot_in};
-use crate::seal::seal;
+use crate::seal::{seal, seal_plain};
 
 /// What the builders of one event share, since global functions take few arguments.
 #[repr(C)]
@@ -77,12 +77,7 @@ impl Event {
     #[inline(always)]
     pub fn start_in(cache: Cache, kind: u16, flags: u8, pid: u32, tid: u32) -> Self {
         let start = cache.used().get() as usize;
-        let header = cache.data(start + FRAME_HEADER_AT).cast::<Header>();
-        // SAFETY: `data` stays within the cache. Sealing adds the number and the time.
-        unsafe {
-            ((*header).kind, (*header).lane, (*header).flags) = (kind, 0, flags);
-            ((*header).pid, (*header).tid) = (pid, tid);
-        }
+        write_header(cache.data(start), kind, flags, pid, tid);
         let event = Self { cache };
         event.cursor().set((start + FRAME_BODY_AT) as u64);
         event
@@ -100,40 +95,53 @@ impl Event {
     }
 
     /// Seals the event and unlocks its cache. Returns false if it was counted as lost instead.
-    ///
-    /// A quiet event does not make its cache due, and goes out with the next event or heartbeat.
     #[inline(always)]
-    pub fn finish(self, control: *mut Control, priority: Priority, is_quiet: bool) -> bool {
-        lose_unless(self.try_finish(control, priority, is_quiet))
+    pub fn finish(self, priority: Priority) -> bool {
+        lose_unless(finish_event(self.index(), (priority == Priority::Critical).into(), 0) != 0)
     }
 
-    /// [`Self::finish`] for paths where the size of the code matters more than a call.
+    /// A quiet event does not make its cache due, and goes out with the next event or heartbeat.
     #[inline(always)]
-    pub fn finish_cold(self, priority: Priority) -> bool {
-        lose_unless(finish_event(self.index(), (priority == Priority::Critical).into()) != 0)
+    pub fn finish_bulk(self, is_quiet: bool) -> bool {
+        lose_unless(finish_event(self.index(), 0, is_quiet.into()) != 0)
+    }
+
+    /// Starts and finishes a bulk event that has no fields, without the bookkeeping for any.
+    #[inline(always)]
+    pub fn record_plain(
+        kind: u16,
+        flags: u8,
+        ids: Ids,
+        outcome: Outcome,
+        control: *mut Control,
+        is_quiet: bool,
+    ) -> bool {
+        let Ok(cache) = Cache::acquire(Priority::Bulk).map_err(lose) else {
+            return false;
+        };
+        let start = cache.used().get() as usize;
+        let frame = cache.data(start);
+        write_header(frame, kind, flags, ids.pid, ids.tid);
+        // SAFETY: `data` stays within the cache, and frames are aligned.
+        unsafe { frame.add(FRAME_BODY_AT).cast::<Outcome>().write(outcome) };
+        let now = now();
+        let seq = seal_plain(cache, start, control, Priority::Bulk, now);
+        lose_unless(leave(cache, seq, control, Priority::Bulk, is_quiet, now))
     }
 
     #[inline(always)]
     fn try_finish(self, control: *mut Control, priority: Priority, is_quiet: bool) -> bool {
         let now = now();
-        let Some(seq) = seal(self.cache, control, priority, now) else {
-            self.cache.unlock();
-            return false;
-        };
+        let seq = seal(self.cache, control, priority, now);
         // Only now, so that whoever relies on this name gets a higher number.
         let fingerprint = scratch!(self, named_fingerprint).get();
-        if fingerprint != 0
+        if seq.is_some()
+            && fingerprint != 0
             && let Some(named) = slot_in(&NAMED, scratch!(self, named_slot).get() as u32)
         {
             named.set(fingerprint);
         }
-        if is_quiet {
-            self.cache.unlock();
-        } else {
-            self.cache.release(control, priority, now);
-        }
-        flush_for_neighbour(seq, now);
-        true
+        leave(self.cache, seq, control, priority, is_quiet, now)
     }
 
     #[inline(always)]
@@ -281,6 +289,33 @@ impl Event {
     }
 }
 
+/// Sealing adds the number and the time.
+#[inline(always)]
+fn write_header(frame: *mut u8, kind: u16, flags: u8, pid: u32, tid: u32) {
+    let header = frame.wrapping_add(FRAME_HEADER_AT).cast::<Header>();
+    // SAFETY: the callers' frames start within a cache that they own.
+    unsafe {
+        ((*header).kind, (*header).lane, (*header).flags) = (kind, 0, flags);
+        ((*header).pid, (*header).tid) = (pid, tid);
+    }
+}
+
+/// Unlocks a cache and does the flushing that a sealed event calls for. Returns whether there was one.
+#[inline(always)]
+fn leave(cache: Cache, seq: Option<u64>, control: *mut Control, priority: Priority, is_quiet: bool, now: u64) -> bool {
+    let Some(seq) = seq else {
+        cache.unlock();
+        return false;
+    };
+    if is_quiet {
+        cache.unlock();
+    } else {
+        cache.release(control, priority, now);
+    }
+    flush_for_neighbour(seq, now);
+    true
+}
+
 /// Counted by the caller of the global function, since the kernel allows only eight frames.
 #[inline(always)]
 fn lose_unless(is_sealed: bool) -> bool {
@@ -307,9 +342,9 @@ macro_rules! event_function {
 pub(crate) use event_function;
 
 event_function! {
-    fn finish_event(event, is_critical: u32) -> u32 {
+    fn finish_event(event, is_critical: u32, is_quiet: u32) -> u32 {
         let priority = if is_critical != 0 { Priority::Critical } else { Priority::Bulk };
-        crate::maps::control().is_some_and(|control| event.try_finish(control, priority, false)).into()
+        crate::maps::control().is_some_and(|control| event.try_finish(control, priority, is_quiet != 0)).into()
     }
 }
 

@@ -202,7 +202,7 @@ fn seal_count(fold: &Fold) -> Option<()> {
     event.put_number(Field::Bytes, fold.bytes);
     event.put_number(Field::FirstTime, fold.first_time);
     event.put_number(Field::LastTime, fold.last_time);
-    event.finish_cold(Priority::Bulk).then_some(())
+    event.finish(Priority::Bulk).then_some(())
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated as helpers;
 use winseal_common::maps::RDONLY_CAST_PLACEHOLDER;
-use winseal_common::offsets::{ABSENT, MEMBER_COUNT, Member};
+use winseal_common::offsets::{ABSENT, LOAD_PLACEHOLDER, MEMBER_COUNT, Member};
 
 #[unsafe(no_mangle)]
 static OFFSETS: [u32; MEMBER_COUNT] = [0; MEMBER_COUNT];
@@ -64,11 +64,17 @@ impl Typed {
         Self(cast(address, type_id.into()))
     }
 
-    /// Reads at a distance from a member, such as an element of an array.
+    /// The 8 bytes after a member's first 8.
     #[inline(always)]
-    pub fn get_at<T: Plain>(self, member: Member, distance: usize) -> T {
-        let address = self.0.wrapping_add(offset(member) as usize).wrapping_add(distance);
-        // SAFETY: the verifier checks the access against the type, and makes a fault read zero.
+    pub fn second_word(self, member: Member) -> u64 {
+        self.load(2 * member as usize + 1)
+    }
+
+    #[inline(always)]
+    fn load<T: Plain>(self, placeholder: usize) -> T {
+        let address = self.0.wrapping_add(usize::from(LOAD_PLACEHOLDER) + placeholder);
+        // SAFETY: the verifier checks the access against the type, and makes a fault read zero. It
+        // would refuse the program if the compiler had put the placeholder anywhere but in the load.
         unsafe { address.cast::<T>().read_volatile() }
     }
 }
@@ -76,7 +82,7 @@ impl Typed {
 impl Structure for Typed {
     #[inline(always)]
     fn get<T: Plain>(self, member: Member) -> T {
-        self.get_at(member, 0)
+        self.load(2 * member as usize)
     }
 
     #[inline(always)]

@@ -30,36 +30,59 @@ const NO_TAG: u64 = u64::MAX;
 pub fn seal(cache: Cache, control: *mut Control, priority: Priority, now: u64) -> Option<u64> {
     let start = cache.used().get() as usize;
     let body_bytes = (word!(cache.memory, cursor).get() as usize).wrapping_sub(start + FRAME_BODY_AT);
-    let is_plain = body_bytes == OUTCOME_BYTES;
-    let parts = if is_plain { 1 } else { part_count(body_bytes) };
-
-    let counter = word!(control, counter);
-    let headroom = priority.headroom(cache_count(setting!(possible_cpus)).into());
-    if counter.get() + headroom > word!(control, limit).get() {
-        return None;
+    if body_bytes == OUTCOME_BYTES {
+        return seal_plain(cache, start, control, priority, now);
     }
-    let seq = counter.fetch_add(parts as u64);
+    let seq = number_frame(cache, cache.data(start), body_bytes, control, priority, now)?;
+    for part in rolled(MAX_PARTS) {
+        if seal_part(cache.index, part) == 0 {
+            break;
+        }
+    }
+    Some(seq)
+}
 
+/// [`seal`] for the frame at `start`, whose body is only an outcome.
+#[inline(always)]
+pub fn seal_plain(cache: Cache, start: usize, control: *mut Control, priority: Priority, now: u64) -> Option<u64> {
     let frame = cache.data(start);
+    let seq = number_frame(cache, frame, OUTCOME_BYTES, control, priority, now)?;
+    let tag = loaded_key(seq).map_or_else(|| no_key(seq), |key| tag_plain(key, frame.wrapping_add(FRAME_HEADER_AT)));
+    // SAFETY: the frame is within the cache, which we have locked.
+    unsafe { frame.add(frame_tags_at(OUTCOME_BYTES)).cast::<u64>().write(tag) };
+    cache.used().set((start + frame_bytes(OUTCOME_BYTES)) as u64);
+    Some(seq)
+}
+
+/// Completes a frame's length and header, if there are keys for its records.
+#[inline(always)]
+fn number_frame(
+    cache: Cache,
+    frame: *mut u8,
+    body_bytes: usize,
+    control: *mut Control,
+    priority: Priority,
+    now: u64,
+) -> Option<u64> {
     let header = frame.wrapping_add(FRAME_HEADER_AT).cast::<Header>();
     // SAFETY: the frame's start is within the cache, which we have locked.
     unsafe {
         frame.cast::<u32>().write(body_bytes as u32);
-        (*header).seq = seq;
         (*header).time = now;
     }
-    if is_plain {
-        let tag = loaded_key(seq).map_or_else(|| no_key(seq), |key| tag_plain(key, header.cast()));
-        // SAFETY: as above.
-        unsafe { frame.add(frame_tags_at(OUTCOME_BYTES)).cast::<u64>().write(tag) };
-        cache.used().set((start + frame_bytes(OUTCOME_BYTES)) as u64);
-    } else {
-        for part in rolled(MAX_PARTS) {
-            if seal_part(cache.index, part) == 0 {
-                break;
-            }
-        }
+    // Reading the counter first would fetch its cache line from another CPU twice. To go by its last
+    // known value is the same as having checked then and stalled since, which the headroom allows for.
+    let (counter, seen) = (word!(control, counter), word!(cache.memory, counter_seen));
+    let may_be_stale = priority == Priority::Bulk && word!(control, keys_rationed).get() == 0;
+    let headroom = priority.headroom(cache_count(setting!(possible_cpus)).into());
+    if (if may_be_stale { seen.get() } else { counter.get() }) + headroom > word!(control, limit).get() {
+        return None;
     }
+    let parts = part_count(body_bytes) as u64;
+    let seq = counter.fetch_add(parts);
+    seen.set(seq + parts);
+    // SAFETY: as above.
+    unsafe { (*header).seq = seq };
     Some(seq)
 }
 
@@ -151,9 +174,9 @@ extern "C" fn report_missing_key(seq: u64) -> u32 {
 /// The unrolled MAC of a record that is only a header and an outcome: nearly all reads and writes.
 #[inline(never)]
 fn tag_plain(key: *mut KeySlot, record: *const u8) -> u64 {
-    let tag = mac::tag(word!(key, x).get(), || word!(key, pad).get(), HEADER_BYTES + OUTCOME_BYTES, words_at(record));
-    erase(key);
-    wipe_stack::<7>(tag)
+    // SAFETY: a map value, which is ours alone since we took its number.
+    let tag = unsafe { mac::tag((*key).x, || (*key).pad, HEADER_BYTES + OUTCOME_BYTES, words_at(record)) };
+    wipe_stack::<7>(erase(key, tag))
 }
 
 #[inline(never)]
@@ -173,8 +196,7 @@ fn absorb_body(key: *mut KeySlot, sum: u64, data: *const u8, bytes: usize) -> u6
 #[inline(never)]
 fn finish_tag(key: *mut KeySlot, sum: u64) -> u64 {
     let tag = mac::finish(sum, word!(key, pad).get());
-    erase(key);
-    wipe_stack::<4>(tag)
+    wipe_stack::<4>(erase(key, tag))
 }
 
 #[inline(always)]
@@ -183,10 +205,22 @@ fn words_at(start: *const u8) -> impl Fn(usize) -> u64 {
     move |offset| unsafe { start.wrapping_add(offset).cast::<u64>().read_unaligned() }
 }
 
+/// Passes the tag on. Without that tie the compiler erases first, and spills the pad to do so.
 #[inline(always)]
-fn erase(key: *mut KeySlot) {
-    word!(key, x).set(0);
-    word!(key, pad).set(0);
+fn erase(key: *mut KeySlot, mut tag: u64) -> u64 {
+    // SAFETY: the two words of a map value.
+    unsafe {
+        core::arch::asm!(
+            "*(u64 *)({key} + 0) = {zero}",
+            "*(u64 *)({key} + 8) = {zero}",
+            "{tag} |= {zero}",
+            key = in(reg) key,
+            zero = in(reg) 0u64,
+            tag = inout(reg) tag,
+            options(nostack),
+        );
+    }
+    tag
 }
 
 /// Ends a function that has held a key by overwriting its frame, and passes its result on.

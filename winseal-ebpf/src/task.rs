@@ -149,11 +149,13 @@ pub fn pass_on_following(source: Typed, heir: Typed) {
 /// changed. Addresses get reused, so the ids that matter most are compared themselves.
 #[inline(always)]
 fn update_traits(task: Typed, state: *mut TaskState) -> bool {
-    let mut difference = 0;
+    let mut has_changed = false;
     let mut update = |slot: usize, value: u64| {
         let known = word!(state, traits[slot]);
-        difference |= known.get() ^ value;
-        known.set(value);
+        if known.get() != value {
+            known.set(value);
+            has_changed = true;
+        }
     };
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
 
@@ -163,11 +165,11 @@ fn update_traits(task: Typed, state: *mut TaskState) -> bool {
     update(1, pair(cred.get(M::CredUid), cred.get(M::CredEuid)));
     update(2, pair(cred.get(M::CredGid), login_uid));
     update(3, task.get(M::TaskComm));
-    update(4, task.get_at(M::TaskComm, 8));
+    update(4, task.second_word(M::TaskComm));
     update(5, task.get(M::TaskExecCount));
     update(6, task.follow(M::TaskParent).address());
     update(7, task.follow(M::TaskNamespaces).address());
     update(8, task.follow(M::TaskCgroups).follow(M::CssSetCgroup).address());
     update(9, task.follow(M::TaskSignal).follow(M::SignalTty).address());
-    difference != 0
+    has_changed
 }

@@ -63,5 +63,5 @@ pub extern "C" fn seal_auth_message(message: u64, opener_capabilities: u64) -> u
         let len = read_user::<u32>(message).unwrap_or(0).saturating_sub(NLMSG_HEADER_BYTES);
         put_counted_text(event.index(), Field::AuditText as u32, message + u64::from(NLMSG_HEADER_BYTES), len);
     }
-    event.finish_cold(priority).into()
+    event.finish(priority).into()
 }

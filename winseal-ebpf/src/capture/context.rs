@@ -21,7 +21,7 @@ pub extern "C" fn seal_context(task: u64, is_critical: u32) -> u32 {
         return 0;
     };
     put_context(event.index(), task);
-    event.finish_cold(priority).into()
+    event.finish(priority).into()
 }
 
 event_function! {

@@ -118,6 +118,12 @@ impl OpenFile {
         (mix(self.inode ^ u64::from(self.device) << 32) % TABLE_SLOTS as u64) as u32
     }
 
+    /// Whether the log has its present name.
+    #[inline(always)]
+    pub fn is_named(self) -> bool {
+        slot_in(&NAMED, self.slot()).is_some_and(|named| named.get() == self.fingerprint)
+    }
+
     #[inline(always)]
     pub fn is_audit_socket(self) -> bool {
         self.kind == Kind::Audit
@@ -213,7 +219,7 @@ impl Event {
     /// Records the file of a read or write, with its name only if the log does not have that.
     #[inline(always)]
     pub fn put_open_file(self, file: OpenFile) {
-        if slot_in(&NAMED, file.slot()).is_some_and(|named| named.get() == file.fingerprint) {
+        if file.is_named() {
             self.set_file(file.device, file.inode);
         } else {
             self.put_file(file.file);

@@ -23,5 +23,5 @@ fn record_module(module: Untyped) -> Option<()> {
     let thread = Thread::admit(control()?, Priority::Critical)?;
     let event = Event::start(kind::MODULE_LOAD, 0, thread.ids, Priority::Critical, 0)?;
     event.put_text(Field::Module, Memory::Kernel, module.at(M::ModuleName).0);
-    event.finish_cold(Priority::Critical).then_some(())
+    event.finish(Priority::Critical).then_some(())
 }

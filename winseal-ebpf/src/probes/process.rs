@@ -67,7 +67,7 @@ fn record_exec(binprm: Typed) -> Option<()> {
         event.put_number(Field::ArgvBytes, argv_bytes);
         put_argv_piece(event.index(), argv, argv_bytes);
     }
-    event.finish_cold(Priority::Critical);
+    event.finish(Priority::Critical);
     Some(())
 }
 
@@ -80,7 +80,7 @@ extern "C" fn seal_more_argv(argv: u64, offset: u64, argv_bytes: u64) -> u32 {
     };
     event.put_number(Field::ArgvOffset, offset);
     put_argv_piece(event.index(), argv + offset, argv_bytes - offset);
-    event.finish_cold(Priority::Bulk).into()
+    event.finish(Priority::Bulk).into()
 }
 
 event_function! {
@@ -117,7 +117,7 @@ fn record_fork(child: Typed) -> Option<()> {
     if child_ids.pid == ids.pid {
         event.put_number(Field::Thread, 1);
     }
-    event.finish_cold(Priority::Bulk);
+    event.finish(Priority::Bulk);
     Some(())
 }
 
@@ -141,7 +141,7 @@ fn record_exit() -> Option<()> {
     if !ends_process {
         event.put_number(Field::Thread, 1);
     }
-    event.finish_cold(Priority::Bulk);
+    event.finish(Priority::Bulk);
     Some(())
 }
 

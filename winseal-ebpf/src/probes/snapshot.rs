@@ -53,7 +53,7 @@ fn record_process(visit: &Visit) -> Option<()> {
     let event = Event::start(kind::PROCESS, 0, ids, Priority::Bulk, 0)?;
     put_context(event.index(), task.0);
     event.put_path(Field::Cwd, task.follow(M::TaskFs).at(M::FsCwd));
-    event.finish_cold(Priority::Bulk).then_some(())
+    event.finish(Priority::Bulk).then_some(())
 }
 
 #[inline(always)]
@@ -65,7 +65,7 @@ fn record_file(visit: &Visit) -> Option<()> {
     event.set_fd(visit.fd as i32);
     event.put_file(file);
     event.put_number(Field::Flags, file.get::<u32>(M::FileFlags).into());
-    event.finish_cold(Priority::Bulk).then_some(())
+    event.finish(Priority::Bulk).then_some(())
 }
 
 /// The last visit has no task.

@@ -5,6 +5,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use winseal_common::maps::{Control, Priority};
 use winseal_common::offsets::Member as M;
 use winseal_common::plan::{op, traits};
+use winseal_common::record::Outcome;
 use winseal_common::rules::rule;
 
 use crate::atomic::word;
@@ -89,6 +90,13 @@ fn record_transfer(call: Call, thread: Thread, control: *mut Control, ret: i64) 
     }
 
     thread.prepare(control, Priority::Bulk, !is_write && ret > 0)?;
+    // A server on this host would otherwise be woken by the records of its own work, for ever.
+    let is_quiet = thread.is_quiet();
+    if call.plan.steps[0].op == op::END && file.is_named() {
+        let outcome = Outcome { ret, inode: file.inode, device: file.device, fd };
+        return Event::record_plain(call.plan.kind, call.abi(), thread.ids, outcome, control, is_quiet)
+            .then(|| repeat.arm());
+    }
     let event = Event::start(call.plan.kind, call.abi(), thread.ids, Priority::Bulk, ret)?;
     event.set_fd(fd);
     event.put_open_file(file);
@@ -96,8 +104,7 @@ fn record_transfer(call: Call, thread: Thread, control: *mut Control, ret: i64) 
         call.store_args(event);
         run_plan(event.index(), call.plan_index);
     }
-    // A server on this host would otherwise be woken by the records of its own work, for ever.
-    event.finish(control, Priority::Bulk, thread.is_quiet()).then(|| repeat.arm())
+    event.finish_bulk(is_quiet).then(|| repeat.arm())
 }
 
 #[inline(always)]
@@ -121,7 +128,7 @@ fn record_other(call: Call, thread: Thread, control: *mut Control, ret: i64) -> 
     let event = Event::start(call.plan.kind, call.abi(), thread.ids, priority, ret)?;
     call.store_args(event);
     run_plan(event.index(), call.plan_index);
-    event.finish_cold(priority).then_some(())
+    event.finish(priority).then_some(())
 }
 
 /// Whether a mapping, or a copy between two files, meets its plan's condition.

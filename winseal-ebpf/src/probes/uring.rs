@@ -75,7 +75,7 @@ fn record_submission(request: Untyped) -> Option<()> {
         event.put_number(Field::FixedFile, 1);
         event.set_fd(optional(request, M::RequestFd) as i32);
     }
-    event.finish_cold(Priority::Bulk).then_some(())
+    event.finish(Priority::Bulk).then_some(())
 }
 
 #[unsafe(no_mangle)]

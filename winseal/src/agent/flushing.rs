@@ -2,7 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use winseal_common::maps::NUMBERS_A_CHECK;
+
 use crate::kernel::shared::Shared;
+
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// Critical events cut naps short, so many in a row and then one in each interval. A wake-up costs
+/// as much as several hundred records, and anyone can make critical events.
+const HURRY_BURST: u32 = 32;
+const HURRY_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The paper's algorithms A0 to A3. Each includes the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,23 +46,35 @@ pub struct Pacer {
     flushing: Flushing,
     last_sweep: Instant,
     last_counter: u64,
+    /// When the hurries so far will have been earned.
+    hurries_paid_at: Instant,
 }
 
 impl Pacer {
     pub fn new(flushing: Flushing) -> Self {
-        Self { flushing, last_sweep: Instant::now(), last_counter: 0 }
+        Self { flushing, last_sweep: Instant::now(), last_counter: 0, hurries_paid_at: Instant::now() }
     }
 
     /// How long a busy agent lets flushes pile up. One block, write and packet then serve them all.
     pub fn nap(&self) -> Duration {
-        self.flushing.cache_age.min(self.flushing.sweep_interval).min(Duration::from_micros(500))
+        self.flushing.sweep_interval.min(LONGEST_NAP)
+    }
+
+    /// Call it before draining the ring, so that no critical event comes too late for both.
+    pub fn wake(&mut self, shared: &Shared, now: Instant) {
+        shared.set_asleep(false);
+        if !shared.may_hurry() && self.hurries_paid_at < now + HURRY_BURST * HURRY_INTERVAL {
+            self.hurries_paid_at = self.hurries_paid_at.max(now) + HURRY_INTERVAL;
+            shared.allow_hurry();
+        }
     }
 
     /// Call once for each wake-up.
     pub fn sweep_is_due(&mut self, shared: &Shared, now: Instant) -> bool {
         let counter = shared.counter();
         let events = counter.wrapping_sub(std::mem::replace(&mut self.last_counter, counter));
-        let has_gone_round = self.flushing.has_community() && events >= u64::from(shared.cache_count());
+        let has_gone_round =
+            self.flushing.has_community() && events >= NUMBERS_A_CHECK * u64::from(shared.cache_count());
         let is_due =
             self.flushing.has_daemon() && !has_gone_round && now - self.last_sweep >= self.flushing.sweep_interval;
         if is_due {

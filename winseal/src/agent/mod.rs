@@ -9,6 +9,7 @@ mod keyring;
 mod link;
 mod loss;
 mod orphans;
+mod priority;
 mod progress;
 mod recorder;
 mod scribe;
@@ -56,6 +57,8 @@ pub struct Options {
     pub readers: Vec<Recipient>,
     pub selection: Selection,
     pub flushing: Flushing,
+    /// Whether to raise the priority of the thread that drains the kernel.
+    pub realtime: bool,
     /// The options as they are sealed in the log.
     pub policy: BTreeMap<String, serde_json::Value>,
     pub segment_bytes: u64,

@@ -18,6 +18,7 @@ use crate::agent::journal::{Destination, Journal};
 use crate::agent::keyring::Keyring;
 use crate::agent::link::LinkKeeper;
 use crate::agent::loss::LossWatch;
+use crate::agent::priority::Precedence;
 use crate::agent::scribe::{FULL_DISK_RETRY, Scribe};
 use crate::agent::vitals::Vitals;
 use crate::kernel::clock::{Timer, WallClock};
@@ -41,6 +42,7 @@ pub struct Recorder {
     link: Arc<LinkKeeper>,
     link_update: JoinSet<()>,
     pacer: Pacer,
+    precedence: Precedence,
     clock: WallClock,
     info: RunInfo,
     spool: Arc<Spool>,
@@ -91,6 +93,7 @@ impl Recorder {
             link,
             link_update: JoinSet::new(),
             pacer,
+            precedence: Precedence::take(options.realtime),
             clock,
             info,
             spool,
@@ -139,6 +142,7 @@ impl Recorder {
                     self.scribe.sealer.unfold(false)?;
                     self.scribe.start_sync();
                     self.update_link();
+                    self.precedence.review();
                     self.report()?;
                 }
                 Some(note) = self.scribe.containers.next_learnt() => self.scribe.unsealed.push_back(note),
@@ -178,7 +182,7 @@ impl Recorder {
     /// Moves up to one block from the kernel to the disk, and does what that makes due.
     fn round(&mut self) -> Result<Next> {
         let now = Instant::now();
-        self.scribe.sealer.shared.set_asleep(false);
+        self.pacer.wake(&self.scribe.sealer.shared, now);
         self.ration_keys()?;
         if self.room == Room::None {
             self.scribe.collect_loss_marker(now)?;
@@ -239,6 +243,7 @@ impl Recorder {
     fn ration_keys(&mut self) -> Result<()> {
         let (room, sealer) = (self.spool.room(), &self.scribe.sealer);
         if room != self.room {
+            sealer.shared.set_rationed(room != Room::Plenty);
             self.scribe.loss.set_keys_withheld(sealer, room != Room::Plenty)?;
             match std::mem::replace(&mut self.room, room) {
                 _ if room == Room::Plenty => info!("the spool has room again"),

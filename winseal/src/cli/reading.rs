@@ -56,6 +56,7 @@ pub struct Args {
 
 impl Args {
     pub fn request(&self, is_live: bool) -> Result<Request> {
+        crate::kernel::keep_freed_memory();
         let mut pinned_chains = BTreeSet::new();
         for chain in &self.chain {
             pinned_chains.extend(read_chains(chain)?);

@@ -77,11 +77,14 @@ pub struct Args {
     #[arg(long, value_enum, default_value = "hybrid", help_heading = "Tuning")]
     flush: Flush,
     /// How long a record may wait in a cache before that is due for flushing
-    #[arg(long, value_name = "DURATION", default_value = "0.67ms", value_parser = units::duration, help_heading = "Tuning")]
+    #[arg(long, value_name = "DURATION", default_value = "0.2ms", value_parser = units::duration, help_heading = "Tuning")]
     cache_age: Duration,
-    /// How often the agent sweeps caches that hold records
-    #[arg(long, value_name = "DURATION", default_value = "2ms", value_parser = units::duration, help_heading = "Tuning")]
+    /// How often the agent sweeps caches that hold records. A busy agent also writes and ships this often, or each 1ms
+    #[arg(long, value_name = "DURATION", default_value = "0.8ms", value_parser = units::duration, help_heading = "Tuning")]
     sweep_interval: Duration,
+    /// The priority of the thread that moves records out of the kernel
+    #[arg(long, value_enum, default_value = "realtime", help_heading = "Tuning")]
+    scheduling: Scheduling,
     /// The size at which a new segment file is started
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = units::size, help_heading = "Tuning")]
     segment_size: u64,
@@ -102,6 +105,14 @@ enum Flush {
     Daemon,
     /// Community flushing, with sweeps when events are too few for it
     Hybrid,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Scheduling {
+    /// Ahead of ordinary processes, as far as that is permitted
+    Realtime,
+    /// As it was started
+    Normal,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -196,6 +207,7 @@ impl Args {
                 .unwrap_or_else(|| if self.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into()),
             host_root: self.host_root.clone(),
             host: self.host()?,
+            realtime: self.scheduling == Scheduling::Realtime,
             auditors,
             readers,
             selection: Selection::default(),

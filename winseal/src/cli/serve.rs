@@ -8,9 +8,6 @@ use crate::cli::store::QuotaArgs;
 use crate::server;
 use crate::ssh::server::Server;
 
-/// Syncs that wait together share one commit of the file system's journal.
-const SYNC_THREADS: usize = 128;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to store the logs, in a folder for each agent
@@ -35,8 +32,6 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<u8> {
     let ssh = Server::new(&args.host_key, &args.authorized_keys)?;
     let vault = args.quotas.open(&args.dir, &args.host_key)?;
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(SYNC_THREADS).enable_all().build()?;
-    runtime.block_on(server::serve(vault, &args.listen, ssh, args.metrics.as_deref()))?;
+    super::block_on(server::serve(vault, &args.listen, ssh, args.metrics.as_deref()))?;
     Ok(0)
 }

@@ -26,7 +26,7 @@ use crate::proto::ratchet::{RunKey, TREE_DEPTH};
 use crate::proto::segment::frame_kind;
 
 /// Blocks are checked in parallel, in batches that are small enough to stay in the CPUs' caches.
-const BATCH_BYTES: usize = 512 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 const BATCH_BLOCKS: usize = 256;
 
 /// What the keys at hand can do with a run.
@@ -98,6 +98,7 @@ pub fn check_run(
         saw_damage: false,
         has_clock: false,
         received: None,
+        recent_record: None,
     };
 
     let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
@@ -192,6 +193,8 @@ struct Checker<'a, 's> {
     has_clock: bool,
     /// By when a server had the block at hand.
     received: Option<i64>,
+    /// One with a good tag, which shows how far the run has come.
+    recent_record: Option<Header>,
 }
 
 impl Checker<'_, '_> {
@@ -221,29 +224,39 @@ impl Checker<'_, '_> {
             }
         }
 
-        let (keys, mut damage, mut rest) = (keys.as_deref(), segment.damage.into_iter().peekable(), &records[..]);
-        while !rest.is_empty() {
-            let mut bytes = 0;
-            let fits = |block: &&Block| {
-                let had_room = bytes < BATCH_BYTES;
-                bytes += block.plaintext.len();
-                had_room
-            };
-            let batch =
-                rest.split_off(..rest.iter().take(BATCH_BLOCKS).take_while(fits).count()).expect("it was counted");
-            let checked: Vec<_> = batch.par_iter().map(|block| check_block(block, keys)).collect();
-            for (block, checked) in batch.iter().zip(checked) {
-                while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
-                    self.damage.push((found, self.ledger.last_time()));
+        let (keys, mut damage) = (keys.as_deref(), segment.damage.into_iter().peekable());
+        let (mut rest, mut checked) = (&records[..], Vec::new());
+        while !rest.is_empty() || !checked.is_empty() {
+            // The next batch is checked while this thread enters the last one, which must be done in order.
+            let (batch, ready) = (take_batch(&mut rest), std::mem::take(&mut checked));
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| checked = batch.par_iter().map(|block| (block, check_block(block, keys))).collect());
+                if let Some((keys, last)) = keys.zip(self.recent_record) {
+                    scope.spawn(move |_| keys.expand_after(&last));
                 }
-                self.received = block.received;
-                match checked {
-                    Ok((unpacked, checks)) => self.take_records(unpacked.records().zip(checks))?,
-                    Err(Malformed) => self.report_malformed(),
-                }
-            }
+                ready.into_iter().try_for_each(|(block, checked): (&Block, _)| {
+                    while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
+                        self.damage.push((found, self.ledger.last_time()));
+                    }
+                    self.take_block(block, checked)
+                })
+            })?;
         }
         self.damage.extend(damage.map(|found| (found, self.ledger.last_time())));
+        Ok(())
+    }
+
+    fn take_block(&mut self, block: &Block, checked: Result<(Unpacked, Vec<Check>), Malformed>) -> Result<()> {
+        self.received = block.received;
+        match checked {
+            Ok((unpacked, checks)) => {
+                if checks.first() == Some(&Check::Good) {
+                    self.recent_record = unpacked.records().next().map(|record| record.header());
+                }
+                self.take_records(unpacked.records().zip(checks))?;
+            }
+            Err(Malformed) => self.report_malformed(),
+        }
         Ok(())
     }
 
@@ -333,7 +346,7 @@ impl Checker<'_, '_> {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_event(&mut self, header: &Header, body: &[u8]) -> Result<()> {
         match header.kind {
             kind::NOTE => self.ledger.note(header, &Note::parse(body)),
@@ -391,6 +404,16 @@ impl Checker<'_, '_> {
         }
         Ok(self.ledger.finish(circumstances))
     }
+}
+
+fn take_batch<'a>(blocks: &mut &'a [Block]) -> &'a [Block] {
+    let mut bytes = 0;
+    let fits = |block: &&Block| {
+        let had_room = bytes < BATCH_BYTES;
+        bytes += block.plaintext.len();
+        had_room
+    };
+    blocks.split_off(..blocks.iter().take(BATCH_BLOCKS).take_while(fits).count()).expect("it was counted")
 }
 
 fn check_block(block: &Block, keys: Option<&RunKeys>) -> Result<(Unpacked, Vec<Check>), Malformed> {

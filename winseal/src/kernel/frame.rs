@@ -11,7 +11,7 @@ pub fn first_header(frames: &[u8]) -> Option<Header> {
 }
 
 /// Calls `record` with the header, body and tag of each.
-#[inline]
+#[inline(always)]
 pub fn for_each_record(frames: &[u8], mut record: impl FnMut(Header, &[u8], u64)) -> Result<(), Malformed> {
     let mut frames = Reader(frames);
     while !frames.0.is_empty() {
@@ -19,13 +19,11 @@ pub fn for_each_record(frames: &[u8], mut record: impl FnMut(Header, &[u8], u64)
         let frame = frames.take(frame_tags_at(body_bytes))?;
         let first: Header = pod_read_unaligned(&frame[FRAME_HEADER_AT..FRAME_BODY_AT]);
         let body = &frame[FRAME_BODY_AT..FRAME_BODY_AT + body_bytes];
-        if body_bytes <= PART_BYTES {
-            record(first, body, frames.u64()?);
-            continue;
-        }
-        for (part, bytes) in body.chunks(PART_BYTES).enumerate() {
-            let flags = first.flags | part_flags(part, part_count(body_bytes));
-            record(Header { seq: first.seq + part as u64, flags, ..first }, bytes, frames.u64()?);
+        // One call of `record`, so that it is inlined.
+        let parts = part_count(body_bytes);
+        for part in 0..parts {
+            let header = Header { seq: first.seq + part as u64, flags: first.flags | part_flags(part, parts), ..first };
+            record(header, &body[part * PART_BYTES..body_bytes.min((part + 1) * PART_BYTES)], frames.u64()?);
         }
     }
     Ok(())

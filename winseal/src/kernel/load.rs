@@ -3,11 +3,12 @@
 use aya::programs::{BtfTracePoint, Iter, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use winseal_common::calls::Class;
-use winseal_common::maps::{MAX_CPUS, RDONLY_CAST_PLACEHOLDER, Settings, UidRule, cache_count};
+use winseal_common::maps::{MAX_CPUS, Settings, UidRule, cache_count};
 use winseal_common::offsets::{ABSENT, SOURCES};
 
 use crate::kernel::btf::{self, Btf};
 use crate::kernel::error::{Error, check_privileges, from_verifier_log};
+use crate::kernel::link::{link_loads, link_rdonly_cast};
 use crate::kernel::secret::random;
 use crate::kernel::selection::{Preset, Selection, rules_in};
 
@@ -59,7 +60,8 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
     let mut settings = settings(selection)?;
     // Before Linux 6.0, which gave requests this member, the ring came first.
     settings.uring_request_arg = btf.offset_of("io_kiocb.cmd").is_none().into();
-    let mut object = OBJECT.to_vec();
+    let (mut object, offsets) = (OBJECT.to_vec(), offsets(&btf)?);
+    link_loads(&mut object, &offsets)?;
     if let (Some(cast), Some(file), Some(list_head)) =
         (btf.function_id("bpf_rdonly_cast"), btf.struct_id("file", "f_inode"), btf.struct_id("list_head", "next"))
     {
@@ -70,7 +72,7 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
         .btf(Some(&aya_btf))
         .allow_unsupported_maps()
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-        .override_global("OFFSETS", offsets(&btf)?.as_slice(), true)
+        .override_global("OFFSETS", offsets.as_slice(), true)
         .map_max_entries("CACHES", cache_count(settings.possible_cpus))
         .load(&object)
         .map_err(Error::during("create the BPF maps"))?;
@@ -149,17 +151,6 @@ fn offsets(btf: &Btf) -> Result<Vec<u32>, Error> {
         offset => Ok(offset.unwrap_or(ABSENT)),
     });
     offsets.collect()
-}
-
-/// aya cannot link calls to kernel functions, so the probes hold a placeholder for this one.
-fn link_rdonly_cast(object: &mut [u8], function_id: u32) {
-    const CALL: u32 = 0x85;
-    const PSEUDO_KFUNC: u32 = 2 << 12;
-    let placeholder: [u8; 8] = bytemuck::cast([CALL, RDONLY_CAST_PLACEHOLDER]);
-    // Code sections are aligned to whole instructions.
-    for instruction in object.as_chunks_mut().0.iter_mut().filter(|instruction| **instruction == placeholder) {
-        *instruction = bytemuck::cast([CALL | PSEUDO_KFUNC, function_id]);
-    }
 }
 
 fn load_error(program: &'static str, error: ProgramError) -> Error {

@@ -6,6 +6,7 @@ pub mod clock;
 mod error;
 pub mod frame;
 pub mod handover;
+mod link;
 mod load;
 mod mapped;
 pub mod pins;
@@ -13,6 +14,7 @@ mod plans;
 mod probes;
 mod ring;
 mod rules;
+pub mod scheduling;
 mod sealer;
 pub mod secret;
 mod selection;
@@ -59,4 +61,15 @@ pub fn become_owner_of(folder: &std::path::Path) -> Result<(), Error> {
         Ok(())
     };
     change().map_err(Error::during::<rustix::io::Errno>("become the owner of the store"))
+}
+
+/// For a reader, which frees and takes a segment's worth of memory again and again. The kernel
+/// would clear every page anew each time.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set the allocator's thresholds, under its own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+    }
 }

@@ -61,6 +61,20 @@ impl Shared {
         control!(self, limit).store(limit, SeqCst);
     }
 
+    /// Set it before lowering the limit to refuse events.
+    pub fn set_rationed(&self, is_rationed: bool) {
+        control!(self, keys_rationed).store(is_rationed.into(), SeqCst);
+    }
+
+    /// Whether the next critical event will wake a napping agent.
+    pub fn may_hurry(&self) -> bool {
+        control!(self, may_hurry).load(SeqCst) != 0
+    }
+
+    pub fn allow_hurry(&self) {
+        control!(self, may_hurry).store(1, SeqCst);
+    }
+
     /// A probe that is already running may still finish.
     pub fn set_recording(&self, is_on: bool) {
         control!(self, recording).store(is_on.into(), SeqCst);
@@ -73,7 +87,10 @@ impl Shared {
 
     /// Asks for the next event to be flushed at once, with a wake-up.
     pub fn set_asleep(&self, asleep: bool) {
-        control!(self, agent_asleep).store(asleep.into(), SeqCst);
+        // Every event reads this line, and a store takes it from their CPUs.
+        if control!(self, agent_asleep).load(SeqCst) != u64::from(asleep) {
+            control!(self, agent_asleep).store(asleep.into(), SeqCst);
+        }
     }
 
     /// Whether no cache is taking an event, and if asked, whether none holds one.

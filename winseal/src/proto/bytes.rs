@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
     }
 
     /// LEB128.
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self) -> Result<u64, Malformed> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Zigzag, then LEB128.
-    #[inline]
+    #[inline(always)]
     pub fn signed_varint(&mut self) -> Result<i64, Malformed> {
         self.varint().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
@@ -92,8 +92,11 @@ pub trait Put {
 }
 
 impl Put for Vec<u8> {
-    #[inline]
+    #[inline(always)]
     fn put_varint(&mut self, mut value: u64) {
+        if (0x80..0x4000).contains(&value) {
+            return self.extend_from_slice(&[value as u8 | 0x80, (value >> 7) as u8]);
+        }
         while value >= 0x80 {
             self.push(value as u8 | 0x80);
             value >>= 7;
@@ -101,7 +104,7 @@ impl Put for Vec<u8> {
         self.push(value as u8);
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_signed_varint(&mut self, value: i64) {
         self.put_varint((value << 1 ^ value >> 63) as u64);
     }

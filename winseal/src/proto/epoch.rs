@@ -4,6 +4,7 @@ use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use aes::{Aes128, Block};
 use winseal_common::mac;
 
+use crate::proto::pack::PLAIN_BYTES;
 use crate::proto::ratchet::{Secret, expand};
 
 /// Key `i` of an epoch comes from chain `i % CHAINS`, so that AES has many blocks in flight.
@@ -23,6 +24,15 @@ impl OneTimeKey {
     /// The tag of `buffer[..len]`. The buffer must go on for at least 8 bytes more.
     #[inline]
     pub fn tag(self, buffer: &[u8], len: usize) -> u64 {
+        // Most records have this length, and knowing it unrolls the loop.
+        if let (PLAIN_BYTES, Some(record)) = (len, buffer.first_chunk::<{ PLAIN_BYTES + 8 }>()) {
+            return self.tag_any(record, PLAIN_BYTES);
+        }
+        self.tag_any(buffer, len)
+    }
+
+    #[inline(always)]
+    fn tag_any(self, buffer: &[u8], len: usize) -> u64 {
         let word_at = |offset| u64::from_le_bytes(*buffer[offset..].first_chunk().expect("the buffer is padded"));
         mac::tag(self.x, || self.pad, len, word_at)
     }
@@ -67,8 +77,8 @@ fn encrypts_batches_soundly(cipher: &Aes128) -> bool {
 
 /// All the keys of an epoch, for a verifier.
 pub fn epoch_keys(seed: &Secret, epoch_bits: u8) -> Vec<OneTimeKey> {
-    let mut keys = vec![OneTimeKey::default(); 1 << epoch_bits];
-    generate_keys(seed, keys.len(), |index, key| keys[index] = key);
+    let mut keys = Vec::with_capacity(1 << epoch_bits);
+    generate_keys(seed, 1 << epoch_bits, |_, key| keys.push(key));
     keys
 }
 

@@ -80,7 +80,11 @@ impl Extremes {
     #[inline]
     fn include(known: &mut Option<Self>, seq: u64, value: i64) {
         let known = known.get_or_insert(Self { lowest: (seq, value), highest: (seq, value) });
-        (known.lowest, known.highest) = (known.lowest.min((seq, value)), known.highest.max((seq, value)));
+        if (seq, value) > known.highest {
+            known.highest = (seq, value);
+        } else if (seq, value) < known.lowest {
+            known.lowest = (seq, value);
+        }
     }
 }
 

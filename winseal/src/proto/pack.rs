@@ -11,7 +11,8 @@ use crate::proto::bytes::{Malformed, Put, Reader};
 pub const MAX_RECORDS: usize = 1 << 16;
 pub const MAX_TAIL_BYTES: usize = 2 << 20;
 
-const PLAIN_BYTES: usize = HEADER_BYTES + OUTCOME_BYTES;
+/// A record with no fields.
+pub const PLAIN_BYTES: usize = HEADER_BYTES + OUTCOME_BYTES;
 const WORDS: usize = 9;
 const TEMPLATES: usize = 64;
 
@@ -60,30 +61,32 @@ pub struct Packer {
 }
 
 impl Packer {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, header: Header, body: &[u8], tag: u64) {
         let outcome: [u8; OUTCOME_BYTES] = body.first_chunk().copied().unwrap_or_else(|| {
             let mut padded = [0; OUTCOME_BYTES];
             padded[..body.len()].copy_from_slice(body);
             padded
         });
-        let ([kind, .., pid, tid], [a, b, c, d, e, f]) = (cast::<_, [u32; 7]>(header), cast::<_, [u32; 6]>(outcome));
-        let words = [kind, pid, tid, a, b, c, d, e, f];
+        let kind = u32::from(header.kind) | u32::from(header.lane) << 16 | u32::from(header.flags) << 24;
+        let (tid, [a, b, c, d, e, f]) = (header.tid, cast::<_, [u32; 6]>(outcome));
+        let words = [kind, header.pid, tid, a, b, c, d, e, f];
 
         let slot = ((kind ^ tid << 10).wrapping_mul(0x9e37_79b1) >> 26) as usize;
         let (seq, time) = (self.history.seq, self.history.time);
         (self.history.seq, self.history.time) = (header.seq, header.time);
         let template = self.history.template(slot);
-        let changed = (0..WORDS).fold(0, |mask, word| mask | u64::from(template[word] != words[word]) << word);
         let is_plain = body.len() == OUTCOME_BYTES;
+        let has_changed = template.iter().zip(words).fold(0, |bits, (known, word)| bits | (known ^ word)) != 0;
+        let control =
+            slot as u8 | if has_changed { WORDS_CHANGED } else { 0 } | if is_plain { 0 } else { LENGTH_FOLLOWS };
 
-        self.heads.push(
-            slot as u8 | if changed != 0 { WORDS_CHANGED } else { 0 } | if is_plain { 0 } else { LENGTH_FOLLOWS },
-        );
+        self.heads.push(control);
         self.heads.put_signed_varint(header.seq.wrapping_sub(seq) as i64);
         self.heads.put_signed_varint(header.time.wrapping_sub(time) as i64);
-        if changed != 0 {
-            self.heads.put_varint(changed);
+        if has_changed {
+            self.heads
+                .put_varint((0..WORDS).fold(0, |mask, word| mask | u64::from(template[word] != words[word]) << word));
             for (known, word) in template.iter_mut().zip(words).filter(|(known, word)| **known != *word) {
                 self.heads.put_signed_varint(i64::from(word.wrapping_sub(*known) as i32));
                 *known = word;
@@ -147,7 +150,9 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     #[inline]
     pub fn header(&self) -> Header {
-        pod_read_unaligned(&self.padded[..HEADER_BYTES])
+        // Field by field: a copy in overlapping pieces stalls the loads that follow it.
+        let Header { kind, lane, flags, seq, time, pid, tid } = pod_read_unaligned(&self.padded[..HEADER_BYTES]);
+        Header { kind, lane, flags, seq, time, pid, tid }
     }
 
     #[inline]
@@ -165,7 +170,7 @@ impl Unpacked {
         let tails = decompress(block.0, tail_bytes)?;
         let mut tails = Reader(&tails);
 
-        let mut bytes = Vec::with_capacity(count * PLAIN_BYTES + tail_bytes + PADDING);
+        let (mut bytes, mut end) = (vec![0; count * PLAIN_BYTES + tail_bytes + PADDING], 0);
         let mut entries = Vec::with_capacity(count);
         let mut history = History::default();
         for _ in 0..count {
@@ -181,20 +186,20 @@ impl Unpacked {
                 changed &= changed - 1;
             }
             let [kind, pid, tid, a, b, c, d, e, f] = *words;
-            let start = bytes.len();
-            bytes.extend_from_slice(bytes_of(&[
-                kind, seq_low, seq_high, time_low, time_high, pid, tid, a, b, c, d, e, f,
-            ]));
+            let (plain, tail) = bytes[end..].split_at_mut(PLAIN_BYTES);
+            plain
+                .copy_from_slice(bytes_of(&[kind, seq_low, seq_high, time_low, time_high, pid, tid, a, b, c, d, e, f]));
+            let mut body_bytes = OUTCOME_BYTES;
             if control & LENGTH_FOLLOWS != 0 {
-                let body_bytes = heads.count(MAX_RECORD_BYTES - HEADER_BYTES)?;
-                bytes.extend_from_slice(tails.take(body_bytes.saturating_sub(OUTCOME_BYTES))?);
-                bytes.truncate(start + HEADER_BYTES + body_bytes);
+                body_bytes = heads.count(MAX_RECORD_BYTES - HEADER_BYTES)?;
+                let stored = tails.take(body_bytes.saturating_sub(OUTCOME_BYTES))?;
+                tail[..stored.len()].copy_from_slice(stored);
             }
-            entries.push((tags.u64()?, bytes.len()));
+            end += HEADER_BYTES + body_bytes;
+            entries.push((tags.u64()?, end));
         }
         heads.finish()?;
         tails.finish()?;
-        bytes.extend([0; PADDING]);
         Ok(Self { bytes, entries })
     }
 

@@ -19,6 +19,7 @@ use crate::proto::text::printable;
 use crate::server::HANDSHAKE_TIME;
 use crate::server::board::Board;
 use crate::server::receiver::{Peer, receive};
+use crate::server::workers::Workers;
 use crate::ssh::server::Server;
 use crate::store::vault::Vault;
 
@@ -57,7 +58,7 @@ pub async fn serve(vault: Arc<Vault>, address: &str, ssh: Server, metrics: Optio
 
     let shared =
         Arc::new(Shared { vault, ssh, board, handshakes: Mutex::default(), is_stopping: watch::Sender::new(false) });
-    let mut connections = JoinSet::new();
+    let (workers, mut connections) = (Workers::start()?, JoinSet::new());
     let stop = loop {
         let (socket, peer) = tokio::select! {
             accepted = accept(&listener) => accepted,
@@ -65,13 +66,16 @@ pub async fn serve(vault: Arc<Vault>, address: &str, ssh: Server, metrics: Optio
             stop = signals.next() => break stop,
         };
         let (shared, others) = (shared.clone(), connections.len());
+        let worker = workers.least_busy();
+        let place = worker.clone();
         let connection = async move {
+            let _place = place;
             match shared.handle(socket, peer, others).await {
                 Ok(()) => info!("disconnected"),
                 Err(error) => warn!("{}", printable(&format!("{error:#}"))),
             }
         };
-        connections.spawn(connection.instrument(info_span!("agent", %peer)));
+        connections.spawn_on(connection.instrument(info_span!("agent", %peer)), &worker);
     };
     info!("stopping on {}", stop.name);
     drop(listener);
@@ -80,9 +84,10 @@ pub async fn serve(vault: Arc<Vault>, address: &str, ssh: Server, metrics: Optio
     Ok(())
 }
 
-async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+/// The socket is not tied to this thread's runtime.
+async fn accept(listener: &TcpListener) -> (std::net::TcpStream, SocketAddr) {
     loop {
-        match listener.accept().await {
+        match listener.accept().await.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))) {
             Ok(accepted) => return accepted,
             Err(error) => {
                 warn!("cannot accept a connection: {error}");
@@ -93,11 +98,11 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 impl Shared {
-    async fn handle(&self, socket: TcpStream, peer: SocketAddr, others: usize) -> Result<()> {
+    async fn handle(&self, socket: std::net::TcpStream, peer: SocketAddr, others: usize) -> Result<()> {
         let logging_in = async {
             ensure!(others < MAX_CONNECTIONS, "refused: there are {MAX_CONNECTIONS} connections already");
             let _handshake = Handshake::begin(&self.handshakes, peer.ip())?;
-            let login = timeout(HANDSHAKE_TIME, self.ssh.log_in(socket)).await;
+            let login = timeout(HANDSHAKE_TIME, self.ssh.log_in(TcpStream::from_std(socket)?)).await;
             login.map_err(|_| anyhow!("it did not log in within {HANDSHAKE_TIME:?}"))?.context("no login")
         };
         let (stream, login) = tokio::select! {

@@ -6,6 +6,7 @@ mod forced_command;
 mod listener;
 pub mod prune;
 mod receiver;
+mod workers;
 
 use std::time::Duration;
 

@@ -1,0 +1,43 @@
+//! Replaces the placeholders in the probes' code with what the running kernel has.
+
+use object::{Object, ObjectSection, SectionKind};
+use winseal_common::maps::RDONLY_CAST_PLACEHOLDER;
+use winseal_common::offsets::{ABSENT, LOAD_PLACEHOLDER, SOURCES};
+
+use crate::kernel::error::Error;
+
+/// Gives each direct load of a kernel structure's member its offset.
+pub fn link_loads(object: &mut [u8], offsets: &[u32]) -> Result<(), Error> {
+    const CLASS_AND_MODE: u8 = 0xe7;
+    const LOAD_FROM_MEMORY: u8 = 0x61;
+    for instruction in instructions(object).filter(|instruction| instruction[0] & CLASS_AND_MODE == LOAD_FROM_MEMORY) {
+        let placeholder =
+            usize::from(u16::from_le_bytes([instruction[2], instruction[3]]).wrapping_sub(LOAD_PLACEHOLDER));
+        // The probes never reach the load of a member that is absent.
+        if let Some(offset) = offsets.get(placeholder / 2).filter(|offset| **offset != ABSENT) {
+            let offset = i16::try_from(*offset as usize + 8 * (placeholder % 2));
+            let offset = offset.map_err(|_| Error::Unsupported(SOURCES[placeholder / 2].paths))?;
+            instruction[2..4].copy_from_slice(&offset.to_le_bytes());
+        }
+    }
+    Ok(())
+}
+
+/// aya cannot link calls to kernel functions, so the probes hold a placeholder for this one.
+pub fn link_rdonly_cast(object: &mut [u8], function_id: u32) {
+    const CALL: u32 = 0x85;
+    const PSEUDO_KFUNC: u32 = 2 << 12;
+    let placeholder: [u8; 8] = bytemuck::cast([CALL, RDONLY_CAST_PLACEHOLDER]);
+    for instruction in instructions(object).filter(|instruction| **instruction == placeholder) {
+        *instruction = bytemuck::cast([CALL | PSEUDO_KFUNC, function_id]);
+    }
+}
+
+fn instructions(object: &mut [u8]) -> impl Iterator<Item = &mut [u8; 8]> {
+    let file = object::File::parse(&*object).expect("the embedded object is sound");
+    let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
+    let code: Vec<_> = code.filter_map(|section| section.file_range()).map(|(start, len)| start..start + len).collect();
+    // Code sections are aligned to whole instructions.
+    let words = (0..).step_by(8).zip(object.as_chunks_mut().0);
+    words.filter(move |(position, _)| code.iter().any(|range| range.contains(position))).map(|(_, word)| word)
+}
