@@ -175,3 +175,18 @@ fn doctor_passes_a_sound_setup_and_says_how_to_mend_each_failure() {
     server.kill();
     fails(&doctor, "server", "check that it runs");
 }
+
+#[test]
+fn only_the_thread_that_drains_the_kernel_is_real_time() {
+    let scratch = Scratch::default();
+    let policies = "for thread in $PPID $(ls /proc/$PPID/task | grep -vx $PPID) $$; do chrt -p $thread || true; done";
+    let real_time = |options: &[&str]| {
+        let lines = scratch.record(options, policies).success();
+        let policies: Vec<bool> =
+            lines.lines().filter(|line| line.contains("policy")).map(|line| line.contains("SCHED_FIFO")).collect();
+        assert!(policies.len() >= 3, "{lines}");
+        (policies[0], policies[1..].contains(&true))
+    };
+    assert_eq!(real_time(&[]), (true, false));
+    assert_eq!(real_time(&["--scheduling", "normal"]), (false, false));
+}

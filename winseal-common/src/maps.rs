@@ -96,7 +96,8 @@ pub struct Settings {
     pub is_x86: u32,
     /// BTF ids for `bpf_rdonly_cast`, or zero on a kernel without it.
     pub file_type_id: u32,
-    pub list_head_type_id: u32,
+    /// Any structure that starts with a 64-bit number will do to read a word.
+    pub word_type_id: u32,
     /// Which argument of io_uring's tracepoint is the request.
     pub uring_request_arg: u32,
 

@@ -115,7 +115,6 @@ members! {
         MapId "bpf_map.id";
         PipeHead "pipe_inode_info.head";
         TcpReceived "tcp_sock.rcv_nxt";
-        ListNext "list_head.next";
         FsRoot "fs_struct.root";
         FsCwd "fs_struct.pwd";
         FilesTable "files_struct.fdt";

@@ -7,6 +7,8 @@ use aya_ebpf::helpers::generated as helpers;
 use winseal_common::maps::RDONLY_CAST_PLACEHOLDER;
 use winseal_common::offsets::{ABSENT, LOAD_PLACEHOLDER, MEMBER_COUNT, Member};
 
+use crate::maps::setting;
+
 #[unsafe(no_mangle)]
 static OFFSETS: [u32; MEMBER_COUNT] = [0; MEMBER_COUNT];
 
@@ -96,7 +98,7 @@ impl Structure for Typed {
     }
 }
 
-/// A kernel address that is only a number to the verifier, read through a helper.
+/// A kernel address that is only a number to the verifier. Before Linux 6.2 each read calls a helper.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Untyped(pub u64);
@@ -124,6 +126,11 @@ impl Untyped {
 
     #[inline(always)]
     pub fn read<T: Plain>(self) -> T {
+        let word_type_id = setting!(word_type_id);
+        if size_of::<T>() <= 8 && size_of::<T>() == align_of::<T>() && word_type_id != 0 {
+            // SAFETY: the verifier makes a fault read zero.
+            return unsafe { Typed::cast(self.0, word_type_id).0.cast::<T>().read_volatile() };
+        }
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: the helper fills the whole value, with zeros if the address is bad.
         unsafe {

@@ -29,7 +29,8 @@ usage: cargo xtask COMMAND
   ebpf    rebuild the checked-in eBPF object
   vectors write the synthetic test vectors anew, to add one
   fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
-  bench   measure what recording adds to a syscall; or `bench window`, `bench resources` or `bench fleet`";
+  bench   compare the recorders' cost on each workload, or on those named
+          `bench window`, `bench resources`, `bench volume` and `bench fleet` measure the rest";
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -42,9 +43,13 @@ fn main() -> ExitCode {
 }
 
 fn dispatch() -> Result<()> {
-    std::env::set_current_dir(shell::workspace())?;
     let args: Vec<String> = std::env::args().skip(1).collect();
-    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    if let ["bench-workload", words @ ..] = &args[..] {
+        return bench::workload(words);
+    }
+    std::env::set_current_dir(shell::workspace())?;
+    match args[..] {
         ["demo"] => demo::run(),
         ["test"] => test::run(),
         ["vm"] => vm::run(&vm::AMD64),
@@ -56,11 +61,7 @@ fn dispatch() -> Result<()> {
         }
         ["fuzz"] => fuzz::run("180"),
         ["fuzz", seconds] => fuzz::run(seconds),
-        ["bench"] => bench::run(),
-        ["bench", "window"] => bench::window::run(),
-        ["bench", "resources"] => bench::resources::run(),
-        ["bench", "fleet"] => bench::fleet::run(),
-        ["bench-workload", ref words @ ..] => bench::workload(words),
+        ["bench", ref words @ ..] => bench::run(words),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())

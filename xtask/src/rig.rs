@@ -71,20 +71,24 @@ impl Service {
     /// Returns once it has written `ready` to stderr, with the rest of that line.
     pub fn start(mut command: Command, messages: &Path, ready: &str) -> Result<(Self, String)> {
         let mut service = Self(command.stderr(File::create(messages)?).spawn().context("cannot start winseal")?);
+        service.wait_for(messages, ready).map(|rest| (service, rest))
+    }
+
+    pub fn wait_for(&mut self, messages: &Path, ready: &str) -> Result<String> {
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
             let text = fs::read_to_string(messages)?;
             if let Some((rest, _)) = text.split_once(ready).and_then(|(_, rest)| rest.split_once('\n')) {
-                return Ok((service, rest.to_owned()));
+                return Ok(rest.to_owned());
             }
-            ensure!(service.0.try_wait()?.is_none() && Instant::now() < deadline, "winseal did not start: {text}");
+            ensure!(self.0.try_wait()?.is_none() && Instant::now() < deadline, "it did not start: {text}");
             std::thread::sleep(Duration::from_millis(10));
         }
     }
 
     pub fn stop(mut self) -> Result<()> {
         command("sh -c").arg(format!("kill {}", self.0.id())).run()?;
-        ensure!(self.0.wait()?.success(), "winseal did not stop cleanly");
+        ensure!(self.0.wait()?.success(), "a service did not stop cleanly");
         Ok(())
     }
 }

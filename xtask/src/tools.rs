@@ -52,6 +52,19 @@ pub fn debian_packages(packages: &[&str]) -> Result<()> {
         .run()
 }
 
+/// The files of a package that would start a service if it were installed.
+pub fn unpacked_debian_package(package: &str) -> Result<PathBuf> {
+    let root = cache_dir()?.join(format!("debian-{package}"));
+    if !root.exists() {
+        eprintln!("unpacking Debian's {package} in {}", root.display());
+        let work = tempfile::tempdir_in(cache_dir()?)?;
+        command("apt-get download -qq -o APT::Sandbox::User=root").arg(package).current_dir(&work).run()?;
+        command("dpkg-deb -x").args(files_below(work.path())?).arg(work.path().join("root")).run()?;
+        fs::rename(work.path().join("root"), &root)?;
+    }
+    Ok(root)
+}
+
 /// A program that Debian lacks: the one on the PATH, or else conda-forge's.
 pub fn conda_program(package: &str, program: &str) -> Result<PathBuf> {
     let prefix = cache_dir()?.join(package.replace('=', "-"));

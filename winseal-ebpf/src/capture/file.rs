@@ -58,13 +58,11 @@ impl OpenFile {
         if fd as u32 >= table.get(M::TableSize) {
             return None;
         }
-        let entry = table.follow(M::TableFiles).address() + 8 * u64::from(fd as u32);
-        // A typed pointer saves a helper call for each member read.
+        let file: u64 = Untyped(table.follow(M::TableFiles).address() + 8 * u64::from(fd as u32)).read();
         if setting!(file_type_id) == 0 {
-            return Self::at(Untyped(Untyped(entry).read()), generation);
+            return Self::at(Untyped(file), generation);
         }
-        // Any structure that starts with a pointer will do to read the table's entry.
-        let file = Typed::cast(entry, setting!(list_head_type_id)).follow(M::ListNext).address();
+        // A typed pointer makes each member one load.
         (file != 0).then(|| Self::read(Typed::cast(file, setting!(file_type_id)), generation))
     }
 

@@ -6,7 +6,8 @@ use winseal_common::maps::NUMBERS_A_CHECK;
 
 use crate::kernel::shared::Shared;
 
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// The ring and the keys last far longer than this.
+const LONGEST_NAP: Duration = Duration::from_millis(10);
 /// Critical events cut naps short, so many in a row and then one in each interval. A wake-up costs
 /// as much as several hundred records, and anyone can make critical events.
 const HURRY_BURST: u32 = 32;

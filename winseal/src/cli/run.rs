@@ -79,7 +79,7 @@ pub struct Args {
     /// How long a record may wait in a cache before that is due for flushing
     #[arg(long, value_name = "DURATION", default_value = "0.2ms", value_parser = units::duration, help_heading = "Tuning")]
     cache_age: Duration,
-    /// How often the agent sweeps caches that hold records. A busy agent also writes and ships this often, or each 1ms
+    /// How often the agent sweeps caches that hold records. A busy agent also writes and ships this often, or each 10ms
     #[arg(long, value_name = "DURATION", default_value = "0.8ms", value_parser = units::duration, help_heading = "Tuning")]
     sweep_interval: Duration,
     /// The priority of the thread that moves records out of the kernel

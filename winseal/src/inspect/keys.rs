@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use winseal_common::record::Header;
-
 use crate::proto::Digest;
 use crate::proto::epoch::{OneTimeKey, epoch_keys};
 use crate::proto::opening::{Announcement, Opening};
@@ -86,11 +84,6 @@ impl<'a> RunKeys<'a> {
             }
         });
         checks.collect()
-    }
-
-    /// Expands the epoch after that of a record, so that no thread has to wait for another to do so.
-    pub fn expand_after(&self, header: &Header) {
-        self.expand((header.lane, (header.seq >> self.epoch_bits).saturating_add(1)));
     }
 
     fn expand(&self, id: EpochId) -> Option<Expanded> {

@@ -98,7 +98,6 @@ pub fn check_run(
         saw_damage: false,
         has_clock: false,
         received: None,
-        recent_record: None,
     };
 
     let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
@@ -193,8 +192,6 @@ struct Checker<'a, 's> {
     has_clock: bool,
     /// By when a server had the block at hand.
     received: Option<i64>,
-    /// One with a good tag, which shows how far the run has come.
-    recent_record: Option<Header>,
 }
 
 impl Checker<'_, '_> {
@@ -231,9 +228,6 @@ impl Checker<'_, '_> {
             let (batch, ready) = (take_batch(&mut rest), std::mem::take(&mut checked));
             rayon::in_place_scope(|scope| {
                 scope.spawn(|_| checked = batch.par_iter().map(|block| (block, check_block(block, keys))).collect());
-                if let Some((keys, last)) = keys.zip(self.recent_record) {
-                    scope.spawn(move |_| keys.expand_after(&last));
-                }
                 ready.into_iter().try_for_each(|(block, checked): (&Block, _)| {
                     while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
                         self.damage.push((found, self.ledger.last_time()));
@@ -249,12 +243,7 @@ impl Checker<'_, '_> {
     fn take_block(&mut self, block: &Block, checked: Result<(Unpacked, Vec<Check>), Malformed>) -> Result<()> {
         self.received = block.received;
         match checked {
-            Ok((unpacked, checks)) => {
-                if checks.first() == Some(&Check::Good) {
-                    self.recent_record = unpacked.records().next().map(|record| record.header());
-                }
-                self.take_records(unpacked.records().zip(checks))?;
-            }
+            Ok((unpacked, checks)) => self.take_records(unpacked.records().zip(checks))?,
             Err(Malformed) => self.report_malformed(),
         }
         Ok(())

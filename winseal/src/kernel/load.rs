@@ -62,11 +62,11 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
     settings.uring_request_arg = btf.offset_of("io_kiocb.cmd").is_none().into();
     let (mut object, offsets) = (OBJECT.to_vec(), offsets(&btf)?);
     link_loads(&mut object, &offsets)?;
-    if let (Some(cast), Some(file), Some(list_head)) =
-        (btf.function_id("bpf_rdonly_cast"), btf.struct_id("file", "f_inode"), btf.struct_id("list_head", "next"))
+    if let (Some(cast), Some(file), Some(word)) =
+        (btf.function_id("bpf_rdonly_cast"), btf.struct_id("file", "f_inode"), btf.struct_id("timespec64", "tv_sec"))
     {
         link_rdonly_cast(&mut object, cast);
-        (settings.file_type_id, settings.list_head_type_id) = (file, list_head);
+        (settings.file_type_id, settings.word_type_id) = (file, word);
     }
     let mut ebpf = EbpfLoader::new()
         .btf(Some(&aya_btf))

@@ -1,6 +1,7 @@
 //! The cgroup of the benchmark's own processes, which are all that gets recorded.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -23,6 +24,10 @@ impl Cgroup {
         Ok(Self(path))
     }
 
+    pub fn id(&self) -> Result<u64> {
+        Ok(self.0.metadata()?.ino())
+    }
+
     pub fn workload(&self) -> Result<Command> {
         let mut workload = Command::new(std::env::current_exe()?);
         workload.arg("bench-workload").arg(&self.0);
@@ -33,7 +38,9 @@ impl Cgroup {
     pub fn record(&self, rig: &Rig, options: &[&str]) -> Result<Service> {
         let mut agent = rig.winseal(&rig.agent_line);
         agent.arg("--cgroup").arg(&self.0).args(options);
-        Ok(Service::start(agent, &rig.path("agent.err"), "shipping to")?.0)
+        let mut agent = Service::start(agent, &rig.path("agent.err"), "shipping to")?.0;
+        agent.wait_for(&rig.path("agent.err"), "recording as")?;
+        Ok(agent)
     }
 
     /// Runs the read and write loop. Returns nanoseconds a call, averaged over the processes.

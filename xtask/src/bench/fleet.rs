@@ -8,9 +8,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::bench::spread;
+use crate::bench::Spread;
 use crate::bench::usage::mebibytes;
-use crate::rig::{Rig, build_release};
+use crate::rig::Rig;
 use crate::shell::{CommandExt, target_dir};
 
 const SENDERS: u32 = 500;
@@ -19,11 +19,10 @@ const ROUNDS: usize = 3;
 const DISK_TEST_BYTES: usize = 2 << 30;
 
 pub fn run() -> Result<()> {
-    build_release()?;
     let rounds = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>>>()?;
     println!("{SENDERS} senders, median (lowest to highest) of {ROUNDS} rounds");
     for (row, (name, _)) in rounds[0].iter().enumerate() {
-        println!("  {name:<52}{}", spread(rounds.iter().map(|round| round[row].1).collect()));
+        println!("  {name:<52}{}", Spread::of(rounds.iter().map(|round| round[row].1)));
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
-//! What a process uses, as /proc reports it.
+//! What a process uses.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::rig::Service;
 
@@ -12,11 +13,38 @@ pub fn mebibytes(service: &Service, name: &str) -> Result<f64> {
     Ok(field(&status, name).with_context(|| format!("the kernel reports no {name}"))? / 1024.0)
 }
 
-/// Of all its threads, ended ones included, in the kernel's hundredths.
-pub fn cpu_seconds(service: &Service) -> Result<f64> {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", service.0.id()))?;
-    let (_, after_name) = stat.rsplit_once(") ").context("the process has no name")?;
-    after_name.split(' ').skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? / 100.0)).sum()
+/// Measures how much CPU some processes take.
+pub struct Meter {
+    /// Each one's pid, and its CPU time at the start.
+    processes: Vec<(u32, Duration)>,
+    began: Instant,
+}
+
+impl Meter {
+    pub fn start(services: &[&Service]) -> Result<Self> {
+        let processes = services.iter().map(|service| Ok((service.0.id(), cpu_time(service.0.id())?)));
+        Ok(Self { processes: processes.collect::<Result<_>>()?, began: Instant::now() })
+    }
+
+    /// Of a core, since the start.
+    pub fn percents(&self) -> Result<Vec<f64>> {
+        let elapsed = self.began.elapsed();
+        let percent =
+            |(pid, before): &(u32, Duration)| Ok(100.0 * (cpu_time(*pid)? - *before).div_duration_f64(elapsed));
+        self.processes.iter().map(percent).collect()
+    }
+}
+
+/// Of all its threads, ended ones included.
+#[expect(unsafe_code, reason = "/proc has only hundredths of a second")]
+fn cpu_time(pid: u32) -> Result<Duration> {
+    let (mut clock, mut time) = (0, libc::timespec::default());
+    // SAFETY: each call writes only to the variable that it is given.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &raw mut clock) == 0 && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    ensure!(is_read, "process {pid} is gone");
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 pub fn map_bytes(agent: &Service) -> Result<f64> {

@@ -1,36 +1,57 @@
-//! `cargo xtask bench window`: how soon the server has a record, under each flush policy.
+//! `cargo xtask bench window`: how soon the server has a record, under each flush policy and under a flood.
 
-use std::process::Stdio;
-use std::time::Duration;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use crate::bench::cgroup::Cgroup;
+use crate::bench::jobs::{Job, Workshop};
 use crate::bench::workload::{now, wait_until};
-use crate::bench::{CALLS, account_for, spread};
-use crate::rig::{Rig, build_release};
-use crate::shell::{CommandExt, command, require_root};
+use crate::bench::{Spread, account_for, plot};
+use crate::rig::{Rig, Service};
+use crate::shell::{CommandExt, command, target_dir};
 
 const POLICIES: [&str; 4] = ["self", "community", "daemon", "hybrid"];
-const LONE_CALLS: u64 = 500;
 const ROUNDS: usize = 5;
-/// Bounds of the agent's histogram, in seconds.
-const BOUNDS: [&str; 4] = ["0.001", "0.002", "0.003", "0.01"];
 const KILLS: usize = 100;
 const KILL_DELAY: Duration = Duration::from_millis(3);
 const MARKER: &str = "/winseal-bench-marker";
 
+struct Round {
+    /// In milliseconds, from 0 to 100.
+    percentiles: Vec<f64>,
+    seconds: f64,
+    lost: u64,
+}
+
 pub fn run() -> Result<()> {
-    require_root("the benchmark")?;
-    build_release()?;
-    let cgroup = Cgroup::create()?;
-    println!("from a lone call to the server's file, {LONE_CALLS} samples");
-    POLICIES.iter().try_for_each(|policy| at_idle(&cgroup, policy))?;
-    [1, 2].iter().try_for_each(|processes| compare_under_load(&cgroup, *processes))?;
+    let workshop = Workshop::set_up()?;
+    let cgroup = &workshop.cgroup;
+    let job = |job: Job| workshop.time(job, 2 * job.usual_count()).map(drop);
+    let loads: [(&str, &dyn Fn() -> Result<()>); 4] = [
+        ("idle", &|| cgroup.workload()?.args(["lone", "100", "20"]).run()),
+        ("postmark", &|| job(Job::Postmark)),
+        ("the loop", &|| job(Job::Loop(1))),
+        ("the loop in two processes", &|| job(Job::Loop(2))),
+    ];
+    println!("ms from a call to the server's file, median (lowest to highest) of {ROUNDS} rounds");
+    let mut curves = Vec::new();
+    for (name, load) in loads {
+        println!("{name}");
+        curves.push((name, compare(cgroup, "--flush", &POLICIES, &|_| load())?));
+    }
+    plot::windows(&curves)?;
+
+    println!("an unprivileged flood, with the server made real-time to stand for another machine");
+    compare(cgroup, "--scheduling", &["realtime", "normal"], &|server| {
+        command("chrt --all-tasks --fifo --pid 1").arg(server.0.id().to_string()).run()?;
+        cgroup.workload()?.args(["flood", "3"]).run()
+    })?;
 
     let (mut kills, mut survivors) = (0, 0);
     while kills < KILLS {
-        if let Some(has_survived) = kill_after_a_call(&cgroup)? {
+        if let Some(has_survived) = kill_after_a_call(cgroup)? {
             (kills, survivors) = (kills + 1, survivors + usize::from(has_survived));
         }
     }
@@ -38,60 +59,51 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-fn at_idle(cgroup: &Cgroup, policy: &str) -> Result<()> {
-    let rig = Rig::start()?;
-    let agent = cgroup.record(&rig, &["--flush", policy])?;
-    std::thread::sleep(Duration::from_millis(200));
-    let segment = rig.segments("server")?.pop().context("the server holds no segment")?;
-    let samples = cgroup.workload()?.args(["window", &LONE_CALLS.to_string()]).arg(segment).text()?;
-    agent.stop()?;
-    let mut samples = samples.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    samples.sort_by(f64::total_cmp);
-    let [median, p90, p99] = [50, 90, 99].map(|rank| samples[samples.len() * rank / 100] / 1e6);
-    println!("  {policy:<10} median {median:.2} ms, 90th percentile {p90:.2} ms, 99th {p99:.2} ms");
-    Ok(())
-}
-
-struct Loaded {
-    nanoseconds_a_call: f64,
-    /// The percentage of blocks within each of `BOUNDS`.
-    within: Vec<f64>,
-    lost: u64,
-}
-
-fn compare_under_load(cgroup: &Cgroup, processes: usize) -> Result<()> {
-    let round = |_| POLICIES.iter().map(|policy| under_load(cgroup, policy, processes)).collect::<Result<Vec<_>>>();
-    let rounds = (0..ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
-    println!("the loop in {processes} process(es), median (lowest to highest) of {ROUNDS} rounds");
-    for (position, policy) in POLICIES.iter().enumerate() {
+/// Runs a load with each value of an option in turn. The load is given the server.
+fn compare<'a>(
+    cgroup: &Cgroup,
+    option: &str,
+    values: &[&'a str],
+    load: &dyn Fn(&Service) -> Result<()>,
+) -> Result<Vec<plot::Curve<'a>>> {
+    let all = |_| values.iter().map(|value| round(cgroup, &[option, value], load)).collect::<Result<Vec<_>>>();
+    let rounds = (0..ROUNDS).map(all).collect::<Result<Vec<_>>>()?;
+    let report = |(position, value): (usize, &&'a str)| {
         let results = || rounds.iter().map(|round| &round[position]);
-        let (time, lost) = (results().map(|result| result.nanoseconds_a_call), results().map(|result| result.lost));
-        println!("  {policy:<10} ns a call {}, {} lost", spread(time.collect()), lost.sum::<u64>());
-        for (which, bound) in BOUNDS.iter().enumerate() {
-            let shares = spread(results().map(|result| result.within[which]).collect());
-            println!("    % of blocks acknowledged within {bound:<5} s {shares}");
-        }
-    }
-    Ok(())
+        let percentile = |rank: usize| Spread::of(results().map(|result| result.percentiles[rank]));
+        let (seconds, lost) = (results().map(|result| result.seconds), results().map(|result| result.lost));
+        let [median, p90, p99] = [50, 90, 99].map(percentile);
+        println!(
+            "  {value:<10} median {median:<22} 90th {p90:<22} 99th {p99:<22} the load's seconds {}, {} lost",
+            Spread::of(seconds),
+            lost.sum::<u64>()
+        );
+        (*value, (0..=100).map(|rank| percentile(rank).median).collect())
+    };
+    Ok(values.iter().enumerate().map(report).collect())
 }
 
-fn under_load(cgroup: &Cgroup, policy: &str, processes: usize) -> Result<Loaded> {
+fn round(cgroup: &Cgroup, options: &[&str], load: &dyn Fn(&Service) -> Result<()>) -> Result<Round> {
     let rig = Rig::start()?;
-    let agent = cgroup.record(&rig, &["--flush", policy, "--metrics", "127.0.0.1:0"])?;
-    let nanoseconds_a_call = cgroup.time_loop(processes, CALLS)?;
-    // The slowest blocks must be counted too.
-    std::thread::sleep(Duration::from_millis(1200));
-    let messages = std::fs::read_to_string(rig.path("agent.err"))?;
-    let url = messages.split_whitespace().find(|word| word.ends_with("/metrics")).context("no metrics are served")?;
-    let metrics = command("curl --silent --fail --noproxy *").arg(url).text()?;
+    let agent = cgroup.record(&rig, options)?;
+    let mut watcher = Command::new(target_dir().join("release/arrivals"));
+    watcher.args([rig.path("server"), rig.path("auditor.key")]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let (mut watcher, _) = Service::start(watcher, &rig.path("watcher.err"), "watching")?;
+    let began = Instant::now();
+    load(&rig.server)?;
+    let seconds = began.elapsed().as_secs_f64();
+    // Under some policies the last records wait for a heartbeat, and stopping would hurry them.
+    std::thread::sleep(Duration::from_millis(if options.contains(&"self") || options.contains(&"community") {
+        1100
+    } else {
+        50
+    }));
     agent.stop()?;
-    let count = |bound: &str| {
-        let name = format!("winseal_agent_window_seconds_bucket{{le=\"{bound}\"}} ");
-        let value = metrics.lines().find_map(|line| line.strip_prefix(&name)?.parse::<f64>().ok());
-        value.with_context(|| format!("the metrics lack {name}"))
-    };
-    let within = BOUNDS.iter().map(|bound| Ok(100.0 * count(bound)? / count("+Inf")?)).collect::<Result<_>>()?;
-    Ok(Loaded { nanoseconds_a_call, within, lost: account_for(&rig, processes as u64 * CALLS)?.1 })
+    drop(watcher.0.stdin.take());
+    let text = std::io::read_to_string(watcher.0.stdout.take().expect("it is piped"))?;
+    let percentiles = text.lines().map(|line| Ok(line.parse::<f64>()? / 1e6)).collect::<Result<Vec<_>>>()?;
+    ensure!(percentiles.len() == 101, "the watcher failed: {}", std::fs::read_to_string(rig.path("watcher.err"))?);
+    Ok(Round { percentiles, seconds, lost: account_for(&rig, 0)?.1 })
 }
 
 /// Whether the server has the call. `None` if the scheduler put the kill before the call, or too long after it.
