@@ -81,18 +81,19 @@ pub fn windows(loads: &[(&str, Vec<Curve>)]) -> Result<()> {
             .margin(12)
             .x_label_area_size(42)
             .y_label_area_size(52)
-            .build_cartesian_2d((0.1..100.0).log_scale(), 0..100)?;
+            .build_cartesian_2d((0.1..100.0).log_scale(), 0.0..100.0)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
             .bold_line_style(GRID)
             .label_style(FONT)
             .x_label_formatter(&|milliseconds| format!("{milliseconds}"))
+            .y_label_formatter(&|percent| format!("{percent}"))
             .x_desc("window, ms")
             .y_desc("% of records within it")
             .draw()?;
         for ((policy, percentiles), colour) in curves.iter().zip([0, 3, 4, 1].map(|position| COLOURS[position])) {
-            let points = percentiles.iter().map(|window| window.clamp(0.1, 100.0)).zip(0..);
+            let points = percentiles.iter().map(|window| window.clamp(0.1, 100.0)).zip((0..).map(f64::from));
             chart
                 .draw_series(LineSeries::new(points, colour.stroke_width(2)))?
                 .label(*policy)
