@@ -5,6 +5,7 @@ use crate::{Scratch, Service, free_port};
 pub struct Server<'a> {
     scratch: &'a Scratch,
     pub service: Service,
+    folder: String,
     pub port: u16,
     options: Vec<String>,
 }
@@ -24,7 +25,14 @@ impl<'a> Server<'a> {
     pub fn start_with(scratch: &'a Scratch, options: &[&str]) -> Self {
         scratch.write("authorized_keys", scratch.make_ssh_keys());
         let (port, options) = (free_port(), options.iter().map(ToString::to_string).collect::<Vec<_>>());
-        Self { scratch, service: spawn(scratch, port, &options), port, options }
+        Self { scratch, service: spawn(scratch, "store", port, &options), folder: "store".to_owned(), port, options }
+    }
+
+    /// Another with the same keys, which stores into the given folder.
+    pub fn sibling(&self, folder: &str) -> Self {
+        let port = free_port();
+        let service = spawn(self.scratch, folder, port, &self.options);
+        Self { scratch: self.scratch, service, folder: folder.to_owned(), port, options: self.options.clone() }
     }
 
     pub fn agent_options(&self) -> Vec<String> {
@@ -37,15 +45,15 @@ impl<'a> Server<'a> {
 
     pub fn restart(&mut self) {
         self.kill();
-        self.service = spawn(self.scratch, self.port, &self.options);
+        self.service = spawn(self.scratch, &self.folder, self.port, &self.options);
     }
 }
 
-fn spawn(scratch: &Scratch, port: u16, options: &[String]) -> Service {
+fn spawn(scratch: &Scratch, folder: &str, port: u16, options: &[String]) -> Service {
     let mut command =
-        scratch.winseal(&["serve", "--dir", "store", "--host-key", "host.key", "--authorized-keys", "authorized_keys"]);
+        scratch.winseal(&["serve", "--dir", folder, "--host-key", "host.key", "--authorized-keys", "authorized_keys"]);
     command.arg(format!("--listen=127.0.0.1:{port}")).args(options);
-    let mut service = Service::spawn(&mut command, scratch.path("server.err"));
+    let mut service = Service::spawn(&mut command, scratch.path(&format!("{}.err", folder.replace("store", "server"))));
     service.wait_for_message("listening on");
     service
 }

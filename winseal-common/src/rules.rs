@@ -15,7 +15,7 @@ pub mod rule {
     pub const ANY_ACCESS: u32 = READ | WRITE | EXECUTE | ATTRIBUTE;
     pub const INCLUDE: u32 = 0x10;
     pub const EXCLUDE: u32 = 0x20;
-    /// winseal's own executable, whose reads and writes do not wake the agent.
+    /// winseal's own executable or a server's user, whose reads and writes do not wake the agent.
     pub const QUIET: u32 = 0x40;
 }
 

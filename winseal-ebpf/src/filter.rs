@@ -26,18 +26,20 @@ pub extern "C" fn judge(task: u64) -> u32 {
     {
         return IGNORED;
     }
+    let mut user = 0;
     if setting!(uid_rule_kinds) != 0 {
         let cred = task.follow(M::TaskCred);
         let (real, effective) = (uid_rules(cred.get(M::CredUid)), uid_rules(cred.get(M::CredEuid)));
         // An excluded user who runs a setuid program is no longer only that user.
-        if !passes(setting!(uid_rule_kinds), (real | effective) & rule::INCLUDE | real & effective & rule::EXCLUDE) {
+        user = (real | effective) & rule::INCLUDE | real & effective;
+        if !passes(setting!(uid_rule_kinds), user) {
             return IGNORED;
         }
     }
     let executable = rules_for_executable(task.follow(M::TaskMm).follow(M::MmExe));
     if !passes(setting!(exe_rules), executable) {
         IGNORED
-    } else if executable & rule::QUIET != 0 {
+    } else if (executable | user) & rule::QUIET != 0 {
         RECORDED_QUIETLY
     } else {
         RECORDED

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod docs;
 mod ebpf;
 mod fuzz;
@@ -25,6 +26,8 @@ usage: cargo xtask COMMAND
   demo    record a command through a server on loopback, verify it, and damage a copy
   test    install what is missing, then run rustfmt, clippy and every test
   vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds
+  dist    build the static binary, the image, the chart and the .deb in target/dist
+  install-test  build those, and install them in a Debian guest with systemd and a kubelet; add a test's name for one
   docs    rewrite the tables of events and fields in docs/
   ebpf    rebuild the checked-in eBPF object
   vectors write the synthetic test vectors anew, to add one
@@ -54,6 +57,8 @@ fn dispatch() -> Result<()> {
         ["test"] => test::run(),
         ["vm"] => vm::run(&vm::AMD64),
         ["vm", "arm64"] => vm::run(&vm::ARM64),
+        ["dist"] => dist::run(),
+        ["install-test", ref names @ ..] => vm::installed::run(names),
         ["docs"] => docs::update(),
         ["ebpf"] => ebpf::update(),
         ["vectors"] => {

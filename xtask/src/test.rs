@@ -17,6 +17,7 @@ const PACKAGES: &[&str] = &[
     "openssh-server",
     "python3",
     "python3-prometheus-client",
+    "shellcheck",
     "sqlite3",
     "strace",
     "sudo",
@@ -33,8 +34,9 @@ pub fn run() -> Result<()> {
     command("cargo fmt --all --check").run()?;
     tidy::check()?;
     docs::check()?;
+    command("shellcheck .ci/run packaging/debian/postinst packaging/debian/postrm packaging/debian/prerm").run()?;
     step("clippy");
-    command("cargo clippy --locked --release --workspace --all-targets --test guest --test machine --features winseal-fuzz/targets -- --deny warnings").run()?;
+    command("cargo clippy --locked --release --workspace --all-targets --test guest --test machine --test installed --features winseal-fuzz/targets -- --deny warnings").run()?;
     ebpf::clippy(&toolchain)?;
     step("the eBPF object matches its sources");
     ebpf::check(&toolchain)?;
@@ -46,7 +48,9 @@ pub fn run() -> Result<()> {
     step("the demo");
     demo::show()?;
     step("stock kernels");
-    vm::run(&vm::AMD64)
+    vm::run(&vm::AMD64)?;
+    step("the release, under systemd and on Kubernetes");
+    vm::installed::run(&[])
 }
 
 fn step(name: &str) {

@@ -93,3 +93,13 @@ fn a_watched_file_is_never_folded() {
     agent.run(|| write_bytes(File::create("with:colon").unwrap().as_fd(), 20));
     assert_eq!(agent.finish().like(&json!({"event": "write", "label": "log", "count": null})).len(), 20);
 }
+
+#[test]
+fn watched_paths_and_their_links_start_from_the_hosts_root() {
+    let scratch = Scratch::default();
+    scratch.shell("mkdir -p host/etc host/data; echo 1 > host/data/key; ln -s /data/key host/etc/key").success();
+    let options = ["--host-root", "host", "--preset", "security", "--watch", "/etc/key:r:keys"];
+    let agent = Agent::start(&scratch, &options);
+    agent.run(|| read("host/data/key"));
+    agent.finish().one(&json!({"event": "read", "path": scratch.text("host/data/key"), "label": "keys"}));
+}

@@ -190,3 +190,32 @@ fn silent_connections_are_limited_by_address_and_in_time() {
     scratch.ship(&words(&server.agent_options(), &[]));
     super::assert_the_server_has_the_same_bytes(&scratch);
 }
+
+#[test]
+fn agents_spread_over_several_servers_and_stay_with_theirs() {
+    let scratch = Scratch::default();
+    let first = Server::start(&scratch);
+    let second = first.sibling("store-2");
+    let [one, two] = [&first, &second].map(|server| format!("ssh://root@127.0.0.1:{}", server.port));
+    let record = |host: &str, remotes: &str| {
+        let options = ["--dir", host, "--name", host, "--ssh-key", "agent.key", "--known-hosts", "known_hosts"];
+        let mut agent = scratch.winseal(&["run", "--auditor", &scratch.auditor]);
+        winseal_tests::run(agent.args(options).args(["--", "true"]).env("WINSEAL_REMOTE", remotes)).success();
+    };
+    // The ports decide which server a name gets.
+    let remotes = [&one, &two].map(|remote| remote.parse().unwrap());
+    let [of_one, of_two] = [0, 1].map(|position| {
+        let fits = |host: &String| winseal::ssh::Remote::choose(&remotes, host, None) == Some(&remotes[position]);
+        (0..).map(|number| format!("node-{number}")).filter(fits).take(2).collect::<Vec<_>>()
+    });
+    record(&of_two[1], &one);
+    for host in [&of_one[0], &of_two[0], &of_two[1]] {
+        record(host, &format!("{one},{two}"));
+    }
+
+    let hosts = |store: &str| scratch.log(store).verify(&[]).is("intact", &[])["hosts"].as_array().unwrap().len();
+    assert_eq!((hosts("store"), hosts("store-2")), (2, 1));
+    assert_eq!(scratch.log("store").verify(&["--host", &of_two[1]])["hosts"][0]["runs"], 2);
+    let together = scratch.log("store").verify(&["store-2", "--server-key", "host.pub"]).is("intact", &[]);
+    assert_eq!(together["hosts"].as_array().unwrap().len(), 3);
+}

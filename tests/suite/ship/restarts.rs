@@ -93,7 +93,10 @@ fn nothing_is_missed_across_a_kill_and_an_upgrade_and_stopping_unpins() {
     let log = host.scratch.log("log");
     let gaps = &log.verify(&[]).is("intact", &[])["hosts"][0]["gaps"];
     assert!(gaps[0]["cause"].as_str().unwrap().contains("died"), "{gaps}");
-    assert!(gaps[1]["cause"].as_str().unwrap().contains(&format!("SIGUSR1 from pid {}", std::process::id())), "{gaps}");
+    assert!(
+        gaps[1]["cause"].as_str().unwrap().contains(&format!("a request from pid {}", std::process::id())),
+        "{gaps}"
+    );
     assert_eq!([&gaps[0]["seconds"], &gaps[1]["seconds"]], [&json!(0.0); 2]);
     host.assert_every_write_is_recorded(&log);
 }
@@ -192,4 +195,39 @@ fn a_hundred_kills_of_agent_server_and_link_leave_the_server_with_the_same_bytes
     host.scratch.log("log").verify(&[]).is("intact", &[]);
     host.scratch.log("store").verify(&SIGNED).is("intact", &[]);
     host.assert_every_write_is_recorded(&host.scratch.log("store"));
+}
+
+#[test]
+fn a_new_instance_takes_over_and_the_old_one_comes_back_only_if_that_dies() {
+    let host = Host::new();
+    let instance = |name: &str| {
+        let mut command = host.scratch.agent_command(&["--pin", "bpf/winseal", "--instance", name]);
+        Service::spawn(command.arg("--cgroup").arg(&host.cgroup.path), host.scratch.path(&format!("{name}.err")))
+    };
+    host.scratch.record(&["--instance", "old"], "true").refusal(&["--instance needs --pin"]);
+    let mut old = instance("old");
+    old.wait_for_message("recording as");
+    let counting = host.count_along();
+    let mut new = instance("new");
+    assert!(old.wait().success(), "{}", old.messages());
+    for is_last in [false, true] {
+        old = instance("old");
+        old.wait_for_message("a later instance took over");
+        if !is_last {
+            old.stop_with(Signal::TERM);
+        }
+    }
+    new.wait_for_message("run 2");
+    new.kill();
+    old.wait_for_message("run 3");
+    host.scratch.write("stop", "");
+    counting.join();
+    old.stop_with(Signal::TERM);
+
+    assert_eq!(host.pinned_runs(), 0);
+    let log = host.scratch.log("log");
+    let gaps = &log.verify(&[]).is("intact", &[])["hosts"][0]["gaps"];
+    assert!(gaps[0]["cause"].as_str().unwrap().contains(&format!("a request from pid {}", new.pid())), "{gaps}");
+    assert_eq!([&gaps[0]["seconds"], &gaps[1]["seconds"]], [&json!(0.0); 2]);
+    host.assert_every_write_is_recorded(&log);
 }

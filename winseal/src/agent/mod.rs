@@ -15,6 +15,7 @@ mod recorder;
 mod scribe;
 mod ship;
 mod snapshot;
+mod turns;
 mod vitals;
 
 use std::collections::BTreeMap;
@@ -65,6 +66,8 @@ pub struct Options {
     pub spool: Bound,
     /// Where to pin the probes, so that they outlive the agent.
     pub pin: Option<PathBuf>,
+    /// Tells this agent from others that take turns at the folder.
+    pub instance: Option<String>,
     /// The address at which to serve metrics.
     pub metrics: Option<String>,
     /// How long to wait for the server when stopping.
@@ -79,8 +82,19 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
     if options.pin.is_some() {
         signals.listen_for_usr1_too()?;
     }
-    let probes = Probes::load(&options.selection)?;
+    let arrival = async {
+        turns::wait_while_retired(&options).await;
+        // First, so that an agent that cannot load its probes displaces nobody.
+        let probes = Probes::load(&options.selection)?;
+        anyhow::Ok((probes, turns::ask_for_folder(&options).await?))
+    };
+    let (probes, request) = tokio::select! {
+        biased;
+        arrived = arrival => arrived?,
+        _ = signals.next() => return Ok(0),
+    };
     let (premises, orphans) = Premises::enter(&options, server).await?;
+    drop(request);
     let Premises { folder, pins, chain, destination, .. } = &premises;
     publish(&destination.vitals, &options)?;
 
@@ -103,18 +117,25 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
                 stop = async { sleep(ORPHANS_TIME).await; signals.next().await } => Some(stop),
             }
         };
-        let stop = match recorder.record_until(closing).await? {
-            Some(stop) => stop,
+        let ending = match recorder.record_until(closing).await? {
+            Some(stop) => Ending::from(stop),
             None => {
                 snapshot::seal(&mut recorder, !options.selection.without_argv).await?;
                 info!("recording as {}, run {}", options.host, recorder.opening().run);
-                recorder.record_until(signals.next()).await?
+                monitor::announce_readiness();
+                recorder.record_until(Ending::next(&mut signals, &options)).await?
             }
         };
-        if stop.signal == Signal::USR1 {
-            info!("the kernel goes on sealing; start the next agent now");
-            return recorder.hand_over(stop.sender.unwrap_or_default()).map(|()| 0);
-        }
+        let stop = match ending {
+            Ending::Stop(stop) => stop,
+            Ending::HandOver(asked_by) => {
+                info!("handing over: the kernel goes on sealing for the next agent");
+                recorder.hand_over(asked_by)?;
+                // The locks must outlast every thread that could still write to the folder.
+                std::mem::forget(premises);
+                return Ok(0);
+            }
+        };
         (close_for(&stop), 0)
     } else {
         recorder.record_until(command::supervise(&options.command, &mut signals)).await?
@@ -140,6 +161,27 @@ pub async fn unpin(options: Options, server: Option<Client>) -> Result<bool> {
     let all_closed = orphans.close(&premises.destination, &options.host_root, true).await;
     premises.leave(&mut signals, &options).await;
     Ok(all_closed)
+}
+
+enum Ending {
+    Stop(Stop),
+    /// With the pid and uid of who asked.
+    HandOver((u32, u32)),
+}
+
+impl Ending {
+    async fn next(signals: &mut StopSignals, options: &Options) -> Self {
+        tokio::select! {
+            stop = signals.next() => stop.into(),
+            successor = turns::successor(options) => Self::HandOver(successor),
+        }
+    }
+}
+
+impl From<Stop> for Ending {
+    fn from(stop: Stop) -> Self {
+        if stop.signal == Signal::USR1 { Self::HandOver(stop.sender.unwrap_or_default()) } else { Self::Stop(stop) }
+    }
 }
 
 /// The folders that an agent has to itself, and the shipping from them.
@@ -168,6 +210,10 @@ impl Premises {
         let remote = server.as_ref().map(|server| server.remote.to_string());
         Spool::open(folder.path(), remote.clone(), options.spool)?.make_room_to_start()?;
         pin.iter().try_for_each(|pin| folder.set_pin_folder(pin))?;
+        // A full disk is no reason not to ship.
+        if let Some(Err(cause)) = remote.as_ref().map(|remote| folder.set_server(remote)) {
+            warn!("the next agent may choose another server: {cause}");
+        }
         let orphans = pins.as_ref().map(|pins| Orphans::adopt(pins, folder.path(), &chain)).transpose()?;
         let spool = Arc::new(Spool::open(folder.path(), remote.clone(), options.spool)?);
         let vitals = Arc::new(Vitals::new(spool.clone(), remote, options.spool.max_bytes));
@@ -197,6 +243,8 @@ impl Premises {
 async fn wait_for_disk(spool: &Spool) -> Result<()> {
     if !spool.make_room_to_start()? {
         error!("the disk is full, so no run can start; free some space");
+        // Logins may be waiting for this service.
+        monitor::announce_readiness();
     }
     while !spool.make_room_to_start()? {
         sleep(scribe::FULL_DISK_RETRY).await;

@@ -92,7 +92,7 @@ async fn close(
 
     let (by_pid, by_uid) = sealer.handover.asked_by().unzip();
     let reason =
-        if by_pid.is_some() { "handed over on SIGUSR1" } else { "the agent died, and the next one closed the run" };
+        if by_pid.is_some() { "handed over on a request" } else { "the agent died, and the next one closed the run" };
     let loss = LossWatch::new(journal.added(), destination.vitals.clone());
     let mut scribe = Scribe::new(sealer, journal, loss, Containers::new(host_root.to_owned()));
     scribe.is_in_a_hurry = is_in_a_hurry;

@@ -2,12 +2,14 @@
 
 mod ack;
 mod archive;
+mod completions;
 mod config;
 mod diagnostics;
 mod doctor;
 mod hold;
 mod keygen;
 mod ls;
+mod manual;
 mod output;
 mod progress;
 mod prune;
@@ -63,6 +65,10 @@ enum Command {
     Ack(ack::Args),
     /// Print the verified events of a log
     Show(show::Args),
+    /// Print a script that completes winseal's commands in a shell
+    Completions(completions::Args),
+    /// Write the man pages
+    Manual(manual::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -73,9 +79,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch() -> Result<u8> {
-    let matches =
-        config::with_defaults(Command::command(), &["run", "doctor", "unpin", "serve", "receive"])?.get_matches();
-    let command = Command::from_arg_matches(&matches)?;
+    crate::kernel::use_built_in_name_services();
+    let command = Command::from_arg_matches(&program()?.get_matches())?;
     diagnostics::start(match &command {
         Command::Run(args) => args.is_service(),
         other => matches!(other, Command::Serve(_)),
@@ -95,7 +100,13 @@ fn dispatch() -> Result<u8> {
         Command::Verify(args) => verify::run(&args),
         Command::Ack(args) => ack::run(&args),
         Command::Show(args) => show::run(&args),
+        Command::Completions(args) => completions::run(&args, program()?),
+        Command::Manual(args) => manual::run(&args, program()?),
     }
+}
+
+fn program() -> Result<clap::Command> {
+    config::with_defaults(Command::command(), &["run", "doctor", "unpin", "serve", "receive"])
 }
 
 /// Runs a future on this thread. A name look-up that hangs does not keep the process from exiting.

@@ -18,6 +18,7 @@ use crate::ssh::Remote;
 use crate::ssh::client::Client;
 use crate::store::age_keys::{self, Identities, MAX_RECIPIENTS, Recipient};
 use crate::store::spool::Bound;
+use crate::store::state::AgentFolder;
 
 pub const SERVICE_DIR: &str = "/var/lib/winseal";
 const COMMAND_DIR: &str = "winseal-log";
@@ -38,7 +39,7 @@ pub struct Args {
     /// The host's name in the log [default: its host name]
     #[arg(long, value_name = "HOST")]
     name: Option<String>,
-    /// Where the host's /var and /run are, in which runtimes keep the names of containers
+    /// Where the host's files are, for an agent in a container: the names of containers, and the paths of --watch and exe=
     #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
     /// The most disk that the log may take here. Shipped segments make room, oldest first [default: 4GiB with a server, else no limit]
@@ -50,6 +51,9 @@ pub struct Args {
     /// Pin the probes in this folder of a BPF file system, so that they go on sealing if the agent is killed or gets SIGUSR1
     #[arg(long, value_name = "DIR")]
     pin: Option<PathBuf>,
+    /// Take over from a running agent with another such name, and give way to a later one. For pods that overlap. Needs --pin
+    #[arg(long, value_name = "NAME")]
+    instance: Option<String>,
     /// Serve /metrics, /healthz and /readyz over HTTP here, as in 127.0.0.1:9477
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
@@ -57,9 +61,9 @@ pub struct Args {
     #[command(flatten)]
     selection: selection::Args,
 
-    /// The server to stream the log to
+    /// The server to stream the log to. Of several, the agent picks one and stays with it
     #[arg(long, value_name = "ssh://USER@HOST:PORT", help_heading = "Server")]
-    remote: Option<Remote>,
+    remote: Vec<Remote>,
     /// The OpenSSH private key to log in with
     #[arg(long, value_name = "FILE", help_heading = "Server")]
     ssh_key: Option<PathBuf>,
@@ -163,7 +167,7 @@ impl Args {
             by_descent: !self.is_service(),
             cache_age: self.cache_age,
             community_flush: options.flushing.has_community(),
-            ..self.selection.selection()?
+            ..self.selection.selection(&self.host_root)?
         };
         Ok(agent::Options { selection, ..options })
     }
@@ -191,6 +195,10 @@ impl Args {
             self.is_service() || self.pin.is_none(),
             "--pin is for a service; a command's run ends with the command"
         );
+        if let Some(instance) = &self.instance {
+            ensure!(self.pin.is_some(), "--instance needs --pin, which keeps recording between two agents");
+            ensure!(is_host_name(instance), "--instance takes letters, digits, dots, dashes and underscores");
+        }
         let spool = self.spool()?;
 
         let policy = match self.flush {
@@ -201,10 +209,7 @@ impl Args {
         };
         let flushing = Flushing { policy, cache_age: self.cache_age, sweep_interval: self.sweep_interval };
         Ok(agent::Options {
-            folder: self
-                .dir
-                .clone()
-                .unwrap_or_else(|| if self.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into()),
+            folder: self.folder(),
             host_root: self.host_root.clone(),
             host: self.host()?,
             realtime: self.scheduling == Scheduling::Realtime,
@@ -217,21 +222,34 @@ impl Args {
             segment_bytes: self.segment_size.min(spool.max_bytes.map_or(u64::MAX, |most| most / 8)),
             spool,
             pin: self.pin.clone(),
+            instance: self.instance.clone(),
             metrics: self.metrics.clone(),
             drain_timeout: self.drain_timeout,
             command: self.command.clone(),
         })
     }
 
+    fn folder(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(|| if self.is_service() { SERVICE_DIR } else { COMMAND_DIR }.into())
+    }
+
+    fn remote(&self) -> Option<&Remote> {
+        Remote::choose(
+            &self.remote,
+            &self.host().unwrap_or_default(),
+            AgentFolder::server_of(&self.folder()).as_deref(),
+        )
+    }
+
     fn spool(&self) -> Result<Bound> {
         let may_expire = self.when_full == WhenFull::Expire;
         ensure!(self.max_spool.is_none_or(|most| most >= 1 << 20), "--max-spool must be at least 1MiB");
         ensure!(
-            !may_expire || self.remote.is_none(),
+            !may_expire || self.remote.is_empty(),
             "--when-full expire would remove records before the server has them; with --remote, leave it out"
         );
         ensure!(!may_expire || self.max_spool.is_some(), "--when-full expire needs --max-spool, to say when");
-        Ok(Bound { max_bytes: self.max_spool.or(self.remote.as_ref().map(|_| DEFAULT_MAX_SPOOL)), may_expire })
+        Ok(Bound { max_bytes: self.max_spool.or(self.remote.first().map(|_| DEFAULT_MAX_SPOOL)), may_expire })
     }
 
     fn host(&self) -> Result<String> {
@@ -245,7 +263,7 @@ impl Args {
     }
 
     pub fn server(&self) -> Result<Option<Client>> {
-        match (&self.remote, &self.ssh_key, &self.known_hosts) {
+        match (self.remote(), &self.ssh_key, &self.known_hosts) {
             (Some(remote), Some(key), Some(known_hosts)) => {
                 ensure!((1 << 20..=1 << 30).contains(&self.rekey_limit), "--rekey-limit must be from 1MiB to 1GiB");
                 let mut client = Client::new(remote.clone(), key, known_hosts)?;
@@ -270,7 +288,7 @@ impl Args {
         };
         let policy = [
             ("scope", json!(scope)),
-            ("remote", json!(self.remote.as_ref().map(ToString::to_string))),
+            ("remote", json!(self.remote().map(ToString::to_string))),
             ("max_spool", json!(self.spool().ok().and_then(|bound| bound.max_bytes))),
             ("when_full", name_of(&self.when_full).into()),
             ("pinned", self.pin.is_some().into()),

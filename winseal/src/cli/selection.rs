@@ -1,7 +1,7 @@
 //! The options of `winseal run` that say what to record.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -10,7 +10,7 @@ use tracing::warn;
 use winseal_common::calls::Class;
 use winseal_common::maps::MAX_UID_RULES;
 
-use crate::kernel::{self, Effect, Selection, Watch, cgroup};
+use crate::kernel::{self, Effect, HostFiles, Selection, Watch, cgroup};
 use crate::proto::note::WatchInfo;
 
 const MAX_WATCHES: usize = 256;
@@ -39,6 +39,9 @@ pub struct Args {
     /// Leave programs' arguments out, for hosts where they hold secrets
     #[arg(long)]
     no_argv: bool,
+    /// A winseal server on this host runs as this user. Its reads and writes are recorded without waking the agent, which would feed them
+    #[arg(long, value_name = "USER", value_parser = server_user)]
+    server_user: Option<u32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -60,14 +63,19 @@ enum Filter {
 }
 
 impl Args {
-    pub fn selection(&self) -> Result<Selection> {
+    pub fn selection(&self, host_root: &Path) -> Result<Selection> {
         let preset = match self.preset {
             Preset::Full => kernel::Preset::Full,
             Preset::Provenance => kernel::Preset::Provenance,
             Preset::Security => kernel::Preset::Security,
         };
-        let mut selection =
-            Selection { preset, watches: self.watch.clone(), without_argv: self.no_argv, ..Selection::default() };
+        let mut selection = Selection {
+            preset,
+            watches: self.watch.clone(),
+            without_argv: self.no_argv,
+            host_root: host_root.to_owned(),
+            ..Selection::default()
+        };
         ensure!(
             self.watch.len() <= MAX_WATCHES,
             "there can be at most {MAX_WATCHES} watches; watch their folders instead"
@@ -87,6 +95,7 @@ impl Args {
                 Filter::Cgroup(path) => selection.cgroups.push((effect, cgroup::id_of(path)?)),
             }
         }
+        selection.uids.extend(self.server_user.map(|uid| (Effect::Quiet, uid..=uid)));
         ensure!(
             selection.uids.len() <= MAX_UID_RULES,
             "there can be at most {MAX_UID_RULES} uid filters; use ranges, as in uid=1000-1999"
@@ -95,9 +104,10 @@ impl Args {
             Class::ALL.iter().any(|class| selection.records(*class)),
             "the filters leave no class of event to record; remove one"
         );
+        let host = HostFiles::at(host_root)?;
         for path in self.watch.iter().map(|watch| &watch.path).chain(selection.executables.iter().map(|(_, path)| path))
         {
-            if path.symlink_metadata().is_err() {
+            if !host.has(path) {
                 warn!("{} does not exist; its rule will apply once it does", path.display());
             }
         }
@@ -105,7 +115,7 @@ impl Args {
     }
 
     /// The watches are sealed beside this, with what the kernel made of them.
-    pub fn sealed_policy(&self) -> [(&'static str, Value); 5] {
+    pub fn sealed_policy(&self) -> [(&'static str, Value); 6] {
         let words = |filters: &[Filter]| json!(filters.iter().map(Filter::to_word).collect::<Vec<_>>());
         [
             ("cgroup", json!(self.cgroup.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>())),
@@ -113,6 +123,7 @@ impl Args {
             ("include", words(&self.include)),
             ("exclude", words(&self.exclude)),
             ("no_argv", self.no_argv.into()),
+            ("server_user", self.server_user.into()),
         ]
     }
 }
@@ -145,6 +156,14 @@ fn filter(text: &str) -> Result<Filter, String> {
         Some(("exe", path)) => absolute(path).map(Filter::Exe),
         Some(("cgroup", path)) => Ok(Filter::Cgroup(path.into())),
         _ => Err("write class=NAME, uid=USER, exe=PATH or cgroup=PATH".to_owned()),
+    }
+}
+
+fn server_user(text: &str) -> Result<u32, &'static str> {
+    match uids(text.trim()).map(RangeInclusive::into_inner) {
+        Some((0, _)) => Err("it would cover every process of root's; give the server a user of its own"),
+        Some((uid, last)) if uid == last => Ok(uid),
+        _ => Err("give a number, or a name in /etc/passwd"),
     }
 }
 

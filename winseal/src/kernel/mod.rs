@@ -6,6 +6,7 @@ pub mod clock;
 mod error;
 pub mod frame;
 pub mod handover;
+mod host_files;
 mod link;
 mod load;
 mod mapped;
@@ -29,6 +30,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use error::{Error, check_privileges};
+pub use host_files::HostFiles;
 pub use load::check_btf;
 pub use probes::{Probes, Snapshot};
 pub use sealer::Sealer;
@@ -71,5 +73,20 @@ pub fn keep_freed_memory() {
     unsafe {
         libc::mallopt(libc::M_MMAP_MAX, 0);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 256 << 20);
+    }
+}
+
+/// A static glibc has `files` and `dns` built in. For any other source in nsswitch.conf it would load
+/// a library of the host's glibc, and could crash. Call it before any thread starts.
+pub fn use_built_in_name_services() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, sources: *const libc::c_char) -> libc::c_int;
+        }
+        for (database, sources) in [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"services", c"files")] {
+            // SAFETY: it is declared so in nss.h, and reads two strings that live for ever.
+            unsafe { __nss_configure_lookup(database.as_ptr(), sources.as_ptr()) };
+        }
     }
 }

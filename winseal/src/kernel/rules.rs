@@ -5,13 +5,12 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use winseal_common::rules::{MAX_RULE_DEPTH, MAX_RULES, Place, absorb_name, rule};
 
-use crate::kernel::cgroup::mounts;
-use crate::kernel::{Error, Selection};
+use crate::kernel::{Error, HostFiles, Selection};
 use crate::proto::note::WatchInfo;
 use crate::proto::text::escape;
 
@@ -29,25 +28,25 @@ pub struct Rules {
 
 impl Rules {
     pub fn build(selection: &Selection, salt: u64, locate: Locate) -> Result<Self, Error> {
-        let mut rules = Self::default();
+        let (mut rules, host) = (Self::default(), &HostFiles::at(&selection.host_root)?);
         for (effect, path) in &selection.executables {
             // By name only: a hard link is a name that somebody else chose.
-            for name in names_of(path)? {
-                rules.add(keys_of(&name, salt, locate)?.0, effect.rule());
+            for name in names_of(host, path)? {
+                rules.add(keys_of(host, &name, salt, locate)?.0, effect.rule());
             }
         }
-        let mount_points: Vec<PathBuf> = mounts().into_iter().map(|(folder, _)| folder).collect();
+        let mount_points = host.mount_points();
         for watch in &selection.watches {
-            let names = names_of(&watch.path)?;
+            let names = names_of(host, &watch.path)?;
             let mut marks = Vec::new();
             for name in &names {
-                let (by_path, by_inode) = keys_of(name, salt, locate)?;
+                let (by_path, by_inode) = keys_of(host, name, salt, locate)?;
                 marks.extend([Some(by_path), by_inode].into_iter().flatten().map(|key| rules.add(key, watch.access)));
             }
             // A mount within the tree can be bound elsewhere, where the tree is not above it.
             let below =
                 mount_points.iter().filter(|mount| names.iter().any(|name| mount.starts_with(name) && *mount != name));
-            for (key, _) in below.take(MAX_MOUNTS_A_WATCH).filter_map(|mount| keys_of(mount, salt, locate).ok()) {
+            for (key, _) in below.take(MAX_MOUNTS_A_WATCH).filter_map(|mount| keys_of(host, mount, salt, locate).ok()) {
                 marks.extend((rules.by_key.len() < MAX_RULES / 2).then(|| rules.add(key, watch.access)));
             }
             let mut paths: Vec<String> =
@@ -76,38 +75,30 @@ impl Rules {
 }
 
 /// The path with its folders resolved and, if it is a symbolic link, where that leads too.
-fn names_of(path: &Path) -> Result<Vec<PathBuf>, Error> {
-    let failed = |error| unusable(path, &error);
+fn names_of(host: &HostFiles, path: &Path) -> Result<Vec<PathBuf>, Error> {
+    let resolve = |part| host.resolve(part).map_err(|error| unusable(path, &error));
     let own = match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => resolve_as_far_as_it_exists(parent).map_err(failed)?.join(name),
-        _ => path.canonicalize().map_err(failed)?,
+        (Some(parent), Some(name)) => resolve(parent)?.join(name),
+        _ => resolve(path)?,
     };
-    let mut names = vec![own, resolve_as_far_as_it_exists(path).map_err(failed)?];
+    let mut names = vec![own, resolve(path)?];
     names.dedup();
     Ok(names)
 }
 
-fn resolve_as_far_as_it_exists(path: &Path) -> io::Result<PathBuf> {
-    match (path.canonicalize(), path.parent(), path.components().next_back()) {
-        (Err(error), Some(parent), Some(Component::Normal(name))) if error.kind() == io::ErrorKind::NotFound => {
-            Ok(resolve_as_far_as_it_exists(parent)?.join(name))
-        }
-        (resolved, ..) => resolved,
-    }
-}
-
 /// The key of a resolved path, and that of its inode if it exists and can have other names.
-fn keys_of(path: &Path, salt: u64, locate: Locate) -> Result<(u64, Option<u64>), Error> {
-    let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok()).unwrap_or(Path::new("/"));
-    let file = rustix::fs::open(existing, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
-    let (mut place, inode_key) = locate(file.map_err(|error| unusable(path, &error.into()))?.as_fd())?;
+fn keys_of(host: &HostFiles, path: &Path, salt: u64, locate: Locate) -> Result<(u64, Option<u64>), Error> {
+    let existing = path.ancestors().find(|ancestor| host.has(ancestor)).unwrap_or(Path::new("/"));
+    let file = host.open(existing).map_err(|error| unusable(path, &error))?;
+    let is_folder = rustix::fs::fstat(&file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir());
+    let (mut place, inode_key) = locate(file.as_fd())?;
     for name in path.iter().skip(existing.iter().count()) {
         place.push(hash_of_name(name, salt));
     }
     if place.depth > MAX_RULE_DEPTH as u64 {
         return Err(unusable(path, &io::Error::other(format!("it is more than {MAX_RULE_DEPTH} folders deep"))));
     }
-    Ok((place.key(), (existing == path && !path.is_dir()).then_some(inode_key)))
+    Ok((place.key(), (existing == path && !is_folder).then_some(inode_key)))
 }
 
 fn hash_of_name(name: &OsStr, salt: u64) -> u64 {

@@ -20,6 +20,8 @@ pub struct Selection {
     /// Files, or folders for all below them.
     pub executables: Vec<(Effect, PathBuf)>,
     pub watches: Vec<Watch>,
+    /// Where `executables` and `watches` start from. Empty stands for `/`.
+    pub host_root: PathBuf,
     pub without_argv: bool,
     pub cache_age: Duration,
     pub community_flush: bool,
@@ -38,6 +40,8 @@ pub enum Preset {
 pub enum Effect {
     Include,
     Exclude,
+    /// Selects nothing: see [`rule::QUIET`].
+    Quiet,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +58,7 @@ impl Effect {
         match self {
             Self::Include => rule::INCLUDE,
             Self::Exclude => rule::EXCLUDE,
+            Self::Quiet => rule::QUIET,
         }
     }
 }

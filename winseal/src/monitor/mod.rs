@@ -30,3 +30,10 @@ pub fn encode(register: impl FnOnce(&mut Registry)) -> String {
     prometheus_client::encoding::text::encode(&mut text, &registry).expect("writing to a string cannot fail");
     text
 }
+
+/// Tells systemd, if it started this process, that the start has succeeded.
+pub fn announce_readiness() {
+    if let Err(cause) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        tracing::warn!("cannot tell systemd that this service is ready: {cause}");
+    }
+}

@@ -55,6 +55,7 @@ pub async fn serve(vault: Arc<Vault>, address: &str, ssh: Server, metrics: Optio
         });
     }
     info!("listening on {} with host key {}", listener.local_addr()?, ssh.public_key());
+    monitor::announce_readiness();
 
     let shared =
         Arc::new(Shared { vault, ssh, board, handshakes: Mutex::default(), is_stopping: watch::Sender::new(false) });

@@ -11,6 +11,17 @@ pub struct Remote {
     pub port: u16,
 }
 
+impl Remote {
+    /// The server for a host: the one that it had, while that is listed. Otherwise hosts spread evenly,
+    /// and a name gets the same one whatever the order of the list.
+    pub fn choose<'a>(listed: &'a [Self], host: &str, former: Option<&str>) -> Option<&'a Self> {
+        listed.iter().max_by_key(|remote| {
+            let weight = ring::digest::digest(&ring::digest::SHA256, format!("{host} {remote}").as_bytes());
+            (former == Some(&remote.to_string()), weight.as_ref().to_vec())
+        })
+    }
+}
+
 impl FromStr for Remote {
     type Err = String;
 
@@ -52,6 +63,19 @@ impl fmt::Display for Remote {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn hosts_spread_evenly_and_only_those_of_a_removed_server_move() {
+        let servers: Vec<Remote> = (0..4).map(|number| format!("ssh://a@logs-{number}").parse().unwrap()).collect();
+        let mut counts = [0; 4];
+        for host in (0..4000).map(|number| format!("node-{number}")) {
+            let chosen = Remote::choose(&servers, &host, None).unwrap();
+            counts[servers.iter().position(|server| server == chosen).unwrap()] += 1;
+            assert!(*chosen == servers[0] || Remote::choose(&servers[1..], &host, None) == Some(chosen));
+            assert_eq!(Remote::choose(&servers, &host, Some("ssh://a@logs-2:22")), Some(&servers[2]));
+        }
+        assert!(counts.iter().all(|count| (900..1100).contains(count)), "{counts:?}");
+    }
 
     #[test]
     fn addresses_parse_or_say_why_not() {

@@ -11,6 +11,7 @@ pub mod segment_file;
 pub mod spool;
 pub mod state;
 pub mod stored;
+pub mod succession;
 pub mod text_file;
 pub mod vault;
 pub mod writer;

@@ -21,6 +21,8 @@ pub const HEAD_FILE: &str = "head";
 
 /// Names the `--pin` of the last agent that had one.
 pub const PIN_FILE: &str = "pinned";
+/// Names the server of the last agent that had one.
+const SERVER_FILE: &str = "server";
 
 /// A disk writes this much all at once or not at all.
 const SECTOR_BYTES: usize = 512;
@@ -106,6 +108,15 @@ impl AgentFolder {
 
     pub fn set_pin_folder(&self, path: &Path) -> Result<(), Error> {
         self.overwrite(PIN_FILE, path.as_os_str().as_encoded_bytes()).map(drop)
+    }
+
+    /// It needs no lock, so an agent can ask while its predecessor runs.
+    pub fn server_of(path: &Path) -> Option<String> {
+        std::fs::read_to_string(path.join(SERVER_FILE)).ok()
+    }
+
+    pub fn set_server(&self, remote: &str) -> Result<(), Error> {
+        self.overwrite(SERVER_FILE, remote.as_bytes()).map(drop)
     }
 
     fn read(&self, name: &str) -> Result<Option<Vec<u8>>, Error> {

@@ -24,6 +24,8 @@ pub struct Kernel {
     pub image: PathBuf,
     /// A module that does nothing, to load in a test. It may be compressed.
     pub module: PathBuf,
+    /// The unpacked package.
+    pub files: PathBuf,
 }
 
 /// Delete the cache's folder to move on to Debian's newer builds.
@@ -46,7 +48,8 @@ pub fn fetch(platform: &Platform) -> Result<Downloads> {
                 .with_context(|| format!("{name} has no {start}"))
         };
         let image = find("vmlinuz-")?;
-        Ok(Kernel { release: file_name(&image).replace("vmlinuz-", ""), image, module: find("dummy.ko")? })
+        let release = file_name(&image).replace("vmlinuz-", "");
+        Ok(Kernel { release, image, module: find("dummy.ko")?, files: folder.join(name) })
     });
     Ok(Downloads { kernels: kernels.collect::<Result<_>>()?, userland: folder.join("userland") })
 }

@@ -3,6 +3,7 @@
 //! The guests are emulated, so they show behaviour and never speed.
 
 mod image;
+pub mod installed;
 mod kernel;
 
 use std::fs::{self, File};

@@ -1,0 +1,84 @@
+{{- define "winseal.fullname" -}}
+{{- $name := contains "winseal" .Release.Name | ternary .Release.Name (printf "%s-winseal" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | trunc 44 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "winseal.selector" -}}
+app.kubernetes.io/name: winseal
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "winseal.labels" -}}
+{{ include "winseal.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* The servers that agents choose from, as a JSON list. */}}
+{{- define "winseal.remotes" -}}
+{{- $remotes := .Values.remotes -}}
+{{- if .Values.server.enabled -}}
+{{- if $remotes }}{{ fail "give either remotes or server.enabled: an agent ships to one set of servers" }}{{ end -}}
+{{- $name := printf "%s-server" (include "winseal.fullname" .) -}}
+{{- range until (int .Values.server.replicas) -}}
+{{- $remotes = append $remotes (printf "ssh://winseal@%s-%d.%s.%s.svc:2222" $name . $name $.Release.Namespace) -}}
+{{- end -}}
+{{- end -}}
+{{- toJson $remotes -}}
+{{- end }}
+
+{{/* A pod's metadata. It takes the top context as `top`, and `component`. */}}
+{{- define "winseal.podMetadata" -}}
+{{- $values := get .top.Values .component -}}
+labels:
+  {{- include "winseal.selector" .top | nindent 2 }}
+  app.kubernetes.io/component: {{ .component }}
+  {{- with $values.podLabels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with $values.podAnnotations }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* What the specs of both pods have. It takes the same. */}}
+{{- define "winseal.podSpec" -}}
+{{- $values := get .top.Values .component -}}
+automountServiceAccountToken: false
+# A Service named winseal would set WINSEAL_* variables, which are read as options.
+enableServiceLinks: false
+{{- with .top.Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- range $key := list "priorityClassName" "tolerations" "nodeSelector" "affinity" }}
+{{- with get $values $key }}
+{{ $key }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "winseal.image" -}}
+{{- with .Values.image -}}
+image: "{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}"
+imagePullPolicy: {{ .pullPolicy }}
+{{- end -}}
+{{- end }}
+
+{{/* None of these depends on the other end of the connection. */}}
+{{- define "winseal.probes" -}}
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 2
+  timeoutSeconds: 5
+  failureThreshold: 300
+livenessProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /readyz, port: metrics}
+  periodSeconds: 5
+  timeoutSeconds: 5
+{{- end }}

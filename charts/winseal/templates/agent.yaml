@@ -1,0 +1,126 @@
+{{- $agent := .Values.agent }}
+{{- $pod := dict "top" . "component" "agent" }}
+{{- $remotes := include "winseal.remotes" . | fromJsonArray }}
+{{- $filters := concat $agent.include $agent.exclude | join "\n" }}
+{{- $namesPaths := or $agent.watch (regexMatch "(?m)^exe=" $filters) }}
+{{- $namesCgroups := regexMatch "(?m)^cgroup=" $filters }}
+{{- if and $remotes (eq $agent.whenFull "expire") }}
+{{- fail "agent.whenFull=expire would remove records before a server has them; it is for clusters with no server" }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "winseal.fullname" . }}-agent
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "winseal.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "winseal.selector" . | nindent 6 }}
+      app.kubernetes.io/component: agent
+  # The new pod starts beside the old one and takes over from it, so recording never stops.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ $agent.maxSurge }}
+      maxUnavailable: 0
+  template:
+    metadata:
+      {{- include "winseal.podMetadata" $pod | nindent 6 }}
+    spec:
+      {{- include "winseal.podSpec" $pod | nindent 6 }}
+      # For the snapshot of the processes that were there first.
+      hostPID: true
+      terminationGracePeriodSeconds: {{ add $agent.drainSeconds 30 }}
+      containers:
+        - name: agent
+          {{- include "winseal.image" . | nindent 10 }}
+          args:
+            - run
+            - --name=$(NODE_NAME)
+            - --instance=$(POD_UID)
+            - --dir=/var/lib/winseal
+            - --pin=/bpf/{{ .Release.Namespace }}_{{ .Release.Name | replace "." "_" }}
+            - --host-root=/host
+            - --metrics={{ .Values.listenAddress }}:9477
+            - --preset={{ $agent.preset }}
+            - --max-spool={{ $agent.maxSpool }}
+            - --when-full={{ $agent.whenFull }}
+            - --drain-timeout={{ $agent.drainSeconds }}s
+            {{- $lists := dict "auditor" .Values.auditors "reader" .Values.readers "remote" $remotes }}
+            {{- range $option, $values := merge $lists (pick $agent "watch" "include" "exclude") }}
+            {{- range $values }}
+            - {{ printf "--%s=%s" $option (trim .) | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- end }}
+            {{- if $remotes }}
+            - --ssh-key=/etc/winseal/ssh_key
+            - --known-hosts=/etc/winseal/known_hosts
+            {{- end }}
+            {{- if .Values.server.enabled }}
+            - --server-user={{ int .Values.server.user }}
+            {{- end }}
+            {{- if $agent.noArgv }}
+            - --no-argv
+            {{- end }}
+            {{- range $agent.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: POD_UID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+          ports:
+            - {name: metrics, containerPort: 9477}
+          {{- include "winseal.probes" . | nindent 10 }}
+          resources: {{ toJson $agent.resources }}
+          securityContext:
+            # A container's added capabilities reach only root.
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {{ toJson $agent.seLinuxOptions }}
+            capabilities:
+              drop: [ALL]
+              add:
+                - BPF # Loads the probes and their maps.
+                - PERFMON # Attaches them, and lets them read kernel structures.
+                - SYS_NICE # Busy pods cannot starve the thread that ships records.
+                - IPC_LOCK # Keys stay out of swap, whatever the runtime's memlock limit is.
+                {{- if $namesPaths }}
+                - DAC_READ_SEARCH # Finds watched paths in other users' folders.
+                {{- end }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/winseal}
+            # Not below /sys, where the runtimes' AppArmor profiles forbid writing.
+            - {name: bpf, mountPath: /bpf}
+            - {name: machine-id, mountPath: /etc/machine-id, readOnly: true}
+            - {name: host, mountPath: {{ if $namesPaths }}/host{{ else }}/host/var/log{{ end }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- if $namesCgroups }}
+            - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+            {{- end }}
+            {{- if $remotes }}
+            - {name: ssh, mountPath: /etc/winseal, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: state
+          hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}
+        - name: bpf
+          hostPath: {path: {{ quote $agent.bpfDir }}, type: Directory}
+        # Tells a cloned disk from the node that made it.
+        - name: machine-id
+          hostPath: {path: /etc/machine-id, type: File}
+        # The kubelet's log folders name the pods. The rest is needed only to find watched paths.
+        - name: host
+          hostPath: {path: {{ if $namesPaths }}/{{ else }}/var/log{{ end }}, type: Directory}
+        {{- if $namesCgroups }}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- end }}
+        {{- if $remotes }}
+        - name: ssh
+          secret: {secretName: {{ quote $agent.existingSecret }}, defaultMode: 256}
+        {{- end }}

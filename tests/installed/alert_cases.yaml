@@ -1,0 +1,42 @@
+# For `promtool test rules`. Each host is named after what ails it, and `well` must raise nothing.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'winseal_agent_lost_events_total{instance="well", cause="no_room"}', values: 7+0x60}
+      - {series: 'winseal_agent_lost_events_total{instance="lossy", cause="no_room"}', values: 0+0x55 9+0x4}
+      - {series: 'winseal_server_host_last_arrival_timestamp_seconds{host="well", folder="old"}', values: 0+0x60}
+      - {series: 'winseal_server_host_last_arrival_timestamp_seconds{host="well", folder="new"}', values: 0+60x60}
+      - {series: 'winseal_server_host_last_arrival_timestamp_seconds{host="silent"}', values: 0+60x50 3000+0x9}
+      - {series: 'winseal_server_host_last_arrival_timestamp_seconds{host="retired"}', values: -90000+0x60}
+      - {series: 'up{job="winseal", instance="well"}', values: 1+0x60}
+      - {series: 'up{job="winseal", instance="down"}', values: 0+0x60}
+      - {series: 'winseal_agent_connected{instance="well"}', values: 1+0x57 0 0 0}
+      - {series: 'winseal_agent_connected{instance="cut-off"}', values: 0+0x60}
+      - {series: 'winseal_agent_spool_bytes{instance="well"}', values: 0+10x60}
+      - {series: 'winseal_agent_backlog_bytes{instance="well"}', values: 0+0x60}
+      - {series: 'winseal_agent_spool_limit_bytes{instance="well"}', values: 800+0x60}
+      - {series: 'winseal_agent_spool_bytes{instance="catching-up"}', values: 0+10x60}
+      - {series: 'winseal_agent_backlog_bytes{instance="catching-up"}', values: 900-10x60}
+      - {series: 'winseal_agent_spool_bytes{instance="behind"}', values: 0+10x60}
+      - {series: 'winseal_agent_backlog_bytes{instance="behind"}', values: 0+10x60}
+      - {series: 'winseal_agent_spool_limit_bytes{instance="behind"}', values: 620+0x60}
+      - {series: 'winseal_agent_window_seconds_bucket{instance="well", le="0.1"}', values: 0+100x60}
+      - {series: 'winseal_agent_window_seconds_bucket{instance="well", le="+Inf"}', values: 0+100x60}
+      - {series: 'winseal_agent_window_seconds_bucket{instance="slow", le="0.1"}', values: 0+90x60}
+      - {series: 'winseal_agent_window_seconds_bucket{instance="slow", le="1"}', values: 0+100x60}
+      - {series: 'winseal_agent_window_seconds_bucket{instance="slow", le="+Inf"}', values: 0+100x60}
+      - {series: 'winseal_server_free_bytes{instance="well"}', values: 9000-1x60}
+      - {series: 'winseal_server_free_bytes{instance="filling"}', values: 900-1x60}
+    promql_expr_test:
+      - expr: count by (alertname, instance, host) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="WinsealEventsLost", instance="lossy"}', value: 1}
+          - {labels: '{alertname="WinsealNodeSilent", host="silent"}', value: 1}
+          - {labels: '{alertname="WinsealDown", instance="down"}', value: 1}
+          - {labels: '{alertname="WinsealServerUnreachable", instance="cut-off"}', value: 1}
+          - {labels: '{alertname="WinsealSpoolGrowing", instance="behind"}', value: 1}
+          - {labels: '{alertname="WinsealSpoolNearlyFull", instance="behind"}', value: 1}
+          - {labels: '{alertname="WinsealWindowWide", instance="slow"}', value: 1}
+          - {labels: '{alertname="WinsealServerFilling", instance="filling"}', value: 1}

@@ -1,0 +1,57 @@
+//! What the chart does with values, and its alerts, which need no cluster.
+
+use winseal_tests::{Ran, Scratch};
+
+use crate::shell;
+
+fn render(scratch: &Scratch, options: &str) -> Ran {
+    let chart = "audit $DIST/winseal-$VERSION.tgz";
+    shell(scratch, &format!("helm template {chart} --set 'auditors={{{}}}' {options}", scratch.auditor))
+}
+
+#[test]
+fn auditors_are_all_that_it_needs_and_mistakes_are_refused() {
+    let scratch = Scratch::default();
+    let plain = render(&scratch, "").success();
+    assert!(
+        plain.contains("--preset=provenance") && !plain.contains("privileged") && !plain.contains("secret"),
+        "{plain}"
+    );
+    shell(&scratch, &format!("helm lint --strict $DIST/winseal-$VERSION.tgz --set 'auditors={{{}}}'", scratch.auditor))
+        .success();
+    let external = render(&scratch, "--set 'remotes={ssh://a@one,ssh://a@two}'").success();
+    assert!(external.matches("--remote=").count() == 2 && !external.contains("StatefulSet"), "{external}");
+
+    for (options, cause) in [
+        ("--set auditors=null", "auditors"),
+        ("--set auditors={$(grep SECRET auditor.key)}", "auditors"),
+        ("--set agent.presset=full", "presset"),
+        ("--set remotes={logs.example.com}", "remotes"),
+        ("--set remotes={ssh://a@b},server.enabled=true", "either remotes or server.enabled"),
+        ("--set remotes={ssh://a@b},agent.whenFull=expire", "before a server has them"),
+    ] {
+        let ran = render(&scratch, options);
+        assert!(ran.status == Some(1) && ran.stderr.contains(cause), "{options}: {ran:#?}");
+    }
+}
+
+#[test]
+fn promtool_accepts_the_rendered_alerts_and_they_fire_when_they_should() {
+    let scratch = Scratch::default();
+    let monitoring = "--show-only templates/monitoring.yaml --set podMonitor.enabled=true,prometheusRule.enabled=true";
+    let rendered = render(&scratch, monitoring).success();
+    let (monitor, rules) = rendered.rsplit_once("\nspec:\n").unwrap();
+    assert!(monitor.contains("kind: PodMonitor"));
+    scratch.write("alerts.yaml", rules);
+    scratch.write("cases.yaml", include_str!("alert_cases.yaml"));
+    shell(&scratch, "promtool check rules alerts.yaml; promtool test rules cases.yaml").success();
+    let fewer = render(&scratch, &format!("{monitoring} --set 'prometheusRule.without={{WinsealDown}}'")).success();
+    assert_eq!(fewer.matches("alert:").count() + 1, rendered.matches("alert:").count());
+
+    let metrics = rules.split(|letter: char| !letter.is_ascii_lowercase() && letter != '_');
+    let documented = include_str!("../../docs/monitoring.md");
+    for name in metrics.filter_map(|word| word.strip_prefix("winseal_agent_").or(word.strip_prefix("winseal_server_")))
+    {
+        assert!(documented.contains(&format!("`{}`", name.trim_end_matches("_bucket"))), "there is no metric {name}");
+    }
+}

@@ -1,0 +1,122 @@
+//! The chart and the image on a real node, from `helm install` to `helm uninstall`.
+
+use serde_json::{Value, json};
+use winseal_tests::{Events, Scratch};
+
+use crate::assert_counted;
+use crate::cluster::{Cluster, NODE, SHELL_IMAGE};
+
+const SERVERS: [&str; 2] = ["winseal-server-0", "winseal-server-1"];
+const READ: &str = "winseal-server-0/store winseal-server-1/store --key auditor.key --server-key host_key.pub";
+const AGENTS: &str = "kubectl -n winseal get pods -l app.kubernetes.io/component=agent";
+const SERVER_USER: u32 = 64222;
+
+#[test]
+fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
+    let scratch = Scratch::default();
+    let cluster = Cluster::start(&scratch);
+    install(&cluster, &scratch);
+
+    cluster.apply(&pod("brief", "reader", "cat /etc/hostname"));
+    cluster.wait("it has ended", "kubectl -n shop wait pod/brief --for jsonpath={.status.phase}=Succeeded");
+    let count = "count=0; until [ -e /stop ]; do true 2>&- < /counted/$count; count=$((count + 1)); \
+        sleep 0.2; done; echo $count";
+    cluster.apply(&pod("counter", "counter", count));
+    cluster.wait("it counts", "kubectl -n shop wait pod/counter --for condition=Ready");
+
+    let first_agent = the_only_agent(&cluster);
+    let upgrade = "helm upgrade winseal $DIST/winseal-$VERSION.tgz -n winseal --reuse-values \
+        --set-json 'agent.watch=[\"/etc/shadow:r:credentials\"]' --set-json 'agent.exclude=[\"cgroup=/user.slice\"]'";
+    cluster.node.run("mkdir -p /sys/fs/cgroup/user.slice").success();
+    cluster.run(upgrade).success();
+    cluster.wait("the old agent is gone", &format!("{AGENTS} -o name > agents; ! grep {first_agent} agents"));
+    let second_agent = the_only_agent(&cluster);
+    cluster.node.run("cat /etc/shadow > /dev/null").success();
+
+    let logs = format!("kubectl -n winseal logs {second_agent}");
+    cluster.wait("it ships", &format!("{logs} | grep 'shipping to'"));
+    cluster.run("kubectl -n winseal delete pods -l app.kubernetes.io/component=server").success();
+    cluster.wait("it ships again", &format!("{logs} | tail -n 1 | grep 'shipping to' && {logs} | grep 'cannot ship'"));
+    let restarts = cluster.run(&format!("{AGENTS} -o jsonpath={{..restartCount}}")).success();
+    assert_eq!((the_only_agent(&cluster), restarts.as_str()), (second_agent, "0"));
+
+    cluster.run("kubectl -n shop exec counter -- touch /stop").success();
+    let total: u64 = cluster.wait("it has counted", "kubectl -n shop logs counter | grep .").parse().unwrap();
+    let events = fetch_until(&cluster, &format!("/counted/{}", total - 1));
+    assert_counted(&events.like(&json!({"pod": "counter"})), total);
+    let read = json!({"event": "openat", "path": "/etc/hostname", "comm": "cat", "host": NODE});
+    let read = events.one(&read);
+    assert_eq!([&read["namespace"], &read["pod"], &read["container_name"]], ["shop", "brief", "reader"], "{read}");
+    events.one(&json!({"event": "openat", "path": "/etc/shadow", "comm": "cat", "label": "credentials"}));
+    assert!(!events.like(&json!({"event": "write", "uid": SERVER_USER})).is_empty(), "the server is recorded too");
+    println!("{total} counted calls among {} events", events.len());
+
+    cluster.run("kubectl -n winseal delete pod copy; helm uninstall winseal -n winseal --wait").success();
+    cluster.wait("the pods are gone", "[ -z \"$(kubectl -n winseal get pods -o name)\" ]");
+    cluster.node.assert_no_probe_is_left();
+    cluster.node.download("/var/lib/winseal", "log");
+    let host = &scratch.log("log").verify(&[]).is("intact", &[])["hosts"][0];
+    assert_eq!((&host["runs"], &host["gaps"][0]["seconds"]), (&json!(2), &json!(0.0)), "{host}");
+    assert_eq!(host["policies"][0]["settings"]["server_user"], SERVER_USER);
+}
+
+/// As docs/kubernetes.md says, after making the volumes that a cloud would.
+fn install(cluster: &Cluster, scratch: &Scratch) {
+    cluster.node.run("mkdir -p /volumes/0 /volumes/1").success();
+    for number in 0..SERVERS.len() {
+        let on_the_node = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]});
+        cluster.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("disk-{number}")},
+            "spec": {"capacity": {"storage": "100Gi"}, "accessModes": ["ReadWriteOnce"], "local": {"path": format!("/volumes/{number}")},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_the_node]}]}}}}));
+    }
+    let script = format!(
+        r#"kubectl create namespace shop; kubectl create namespace winseal
+        kubectl label namespace winseal pod-security.kubernetes.io/enforce=privileged
+        winseal keygen --ssh --out ssh_key > authorized_keys
+        winseal keygen --ssh --out host_key > host_key.pub
+        echo "[*]:2222 $(cat host_key.pub)" > known_hosts
+        kubectl -n winseal create secret generic winseal-ssh --from-file ssh_key --from-file known_hosts
+        kubectl -n winseal create secret generic winseal-server --from-file host_key --from-file authorized_keys
+        helm install winseal $DIST/winseal-$VERSION.tgz -n winseal --set 'auditors={{{}}}' \
+            --set server.enabled=true,server.replicas=2"#,
+        scratch.auditor
+    );
+    cluster.run(&script).success();
+    cluster.wait("the servers run", "kubectl -n winseal rollout status statefulset/winseal-server --timeout 30s");
+    the_only_agent(cluster);
+}
+
+fn the_only_agent(cluster: &Cluster) -> String {
+    cluster.wait("the agent runs", "kubectl -n winseal rollout status daemonset/winseal-agent --timeout 30s");
+    let agents = cluster.run(&format!("{AGENTS} -o name")).success();
+    assert_eq!(agents.lines().count(), 1, "{agents}");
+    agents
+}
+
+fn pod(name: &str, container: &str, script: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "shop"}, "spec": {
+        "restartPolicy": "Never", "automountServiceAccountToken": false,
+        "containers": [{"name": container, "image": SHELL_IMAGE, "command": ["sh", "-c", script]}],
+    }})
+}
+
+/// Copies the servers' folders through a pod, until together they are intact and hold the text.
+fn fetch_until(cluster: &Cluster, text: &str) -> Events {
+    let mut copier = pod("copy", "copy", "sleep 1d");
+    copier["metadata"]["namespace"] = "winseal".into();
+    copier["spec"]["terminationGracePeriodSeconds"] = 0.into();
+    let volume =
+        |name| json!({"name": name, "persistentVolumeClaim": {"claimName": format!("data-{name}"), "readOnly": true}});
+    copier["spec"]["volumes"] = json!(SERVERS.map(volume));
+    copier["spec"]["containers"][0]["volumeMounts"] =
+        json!(SERVERS.map(|name| json!({"name": name, "mountPath": format!("/{name}"), "readOnly": true})));
+    cluster.apply(&copier);
+    let servers = SERVERS.join(" ");
+    let fetch = format!(
+        "rm -rf {servers}; kubectl -n winseal exec copy -- tar -c {servers} | tar -x
+        winseal verify {READ} --live --max-heartbeat-age 10m --expect-hosts {NODE}
+        winseal show {READ} --max-heartbeat-age 10m --format json > events; grep -q '\"{text}\"' events"
+    );
+    println!("{}", cluster.wait("the servers have it all", &fetch));
+    Events::parse(&cluster.run("cat events").success())
+}

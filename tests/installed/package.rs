@@ -1,0 +1,69 @@
+//! The Debian package under systemd, as docs/install.md describes it.
+
+use serde_json::json;
+use winseal_tests::Scratch;
+
+use crate::guest::Guest;
+use crate::shell;
+
+#[test]
+fn the_checksums_cover_the_release_and_its_binary_works_outside_the_checkout() {
+    let scratch = Scratch::default();
+    let checked = shell(&scratch, "cd $DIST; sha256sum --check SHA256SUMS | cut -d: -f1 | sort").success();
+    assert_eq!(checked, shell(&scratch, "ls $DIST | grep -v SHA256SUMS | sort").success());
+    let script = "tar -xf $DIST/*-linux.tar.gz; usr/bin/winseal run -- cat auditor.key > /dev/null
+        usr/bin/winseal show winseal-log --key winseal-log.key";
+    assert!(shell(&scratch, script).success().contains(&scratch.text("auditor.key")));
+    let complete = r#"bash -c '. usr/share/bash-completion/completions/winseal
+        COMP_WORDS=(winseal run --aud) COMP_CWORD=2; _winseal winseal --aud run; echo "$COMPREPLY"'"#;
+    assert_eq!(shell(&scratch, complete).success(), "--auditor");
+}
+
+#[test]
+fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
+    let scratch = Scratch::default();
+    let guest = Guest::boot(&scratch, "");
+    guest.upload("$DIST/*.deb");
+    // On a host with other name services, a static glibc would try to load their libraries.
+    let install = "sed -i 's/^hosts:.*/hosts: mymachines resolve [!UNAVAIL=return] compat/' /etc/nsswitch.conf
+        dpkg -i winseal_*.deb > /dev/null; man winseal-run | grep -c -e --auditor";
+    guest.run(install).success();
+    let refused =
+        guest.run("systemctl start winseal-agent || journalctl -u winseal-agent; systemctl stop winseal-agent");
+    assert!(refused.success().contains("--auditor is needed"));
+
+    let set_up = format!(
+        r#"cd /etc/winseal
+        winseal keygen --ssh --out ssh_key > authorized_keys
+        echo "[guest]:2222 $(winseal keygen --ssh --out host_key)" > known_hosts
+        sed -i 's/^#\(auditor\|watch\|remote\|ssh-key\|known-hosts\)/\1/; s/age1\.\.\./{}/; s/logs.example.com/guest/' agent.toml
+        systemctl enable --now winseal-server winseal-agent
+        winseal doctor --config agent.toml
+        chrt -p $(systemctl show --value -p MainPID winseal-agent) | grep SCHED_FIFO"#,
+        scratch.auditor
+    );
+    guest.run(&set_up).success();
+    let script = "systemd-run --unit counter --remain-after-exit sh -c 'count=0; until [ -e /stop ]; do \
+            true 2>&- < /counted/$$count; count=$$((count + 1)); sleep 0.1; done; echo $$count > /count'
+        dpkg -i winseal_*.deb; systemctl kill --signal KILL winseal-agent";
+    guest.run(script).success();
+    guest.wait("the agent is back", "winseal status --json | grep '\"run\":3'; systemctl is-active winseal-agent");
+    let total: u64 = guest.wait("it has counted", "head -c 1 /etc/shadow > /stop; cat /count").parse().unwrap();
+    for (unit, most) in [("winseal-agent", 45), ("winseal-server", 15)] {
+        println!(
+            "{}",
+            guest.run(&format!("systemd-analyze security --threshold {most} {unit} > s; tail -n 1 s")).success()
+        );
+    }
+    guest.run("winseal status; dpkg --purge winseal").success();
+
+    guest.assert_no_probe_is_left();
+    guest.download("/var/lib/winseal-server", "store");
+    guest.download("/etc/winseal", "etc");
+    let log = scratch.log("store");
+    let gaps = &log.verify(&["--server-key", "etc/known_hosts"]).is("intact", &[])["hosts"][0]["gaps"];
+    assert_eq!([&gaps[0]["seconds"], &gaps[1]["seconds"]], [&json!(0.0); 2], "{gaps}");
+    let events = log.events();
+    crate::assert_counted(&events, total);
+    assert!(!events.like(&json!({"event": "read", "comm": "head", "label": "credentials"})).is_empty());
+}

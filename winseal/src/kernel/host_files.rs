@@ -1,0 +1,74 @@
+//! Paths as the host sees them, for an agent that has the host's root mounted elsewhere.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use crate::kernel::Error;
+use crate::kernel::cgroup::mounts;
+
+pub struct HostFiles {
+    root: PathBuf,
+    folder: OwnedFd,
+}
+
+impl HostFiles {
+    pub fn at(root: &Path) -> Result<Self, Error> {
+        let open = || {
+            let root = if root.as_os_str().is_empty() { "/".into() } else { root.canonicalize()? };
+            Ok(Self { folder: rustix::fs::open(&root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?, root })
+        };
+        open().map_err(|error: io::Error| Error::Path { path: root.to_owned(), reason: error.to_string() })
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.open(path).is_ok()
+    }
+
+    /// Only as a place, and the link itself if it is one.
+    pub(super) fn open(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.open_with(path, OFlags::NOFOLLOW)
+    }
+
+    /// Follows symbolic links as far as the path exists.
+    pub(super) fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        match (self.canonicalize(path), path.parent(), path.components().next_back()) {
+            (Err(error), Some(parent), Some(Component::Normal(name))) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(self.resolve(parent)?.join(name))
+            }
+            (resolved, ..) => resolved,
+        }
+    }
+
+    pub(super) fn mount_points(&self) -> Vec<PathBuf> {
+        mounts().iter().filter_map(|(folder, _)| self.as_the_host_sees(folder)).collect()
+    }
+
+    fn canonicalize(&self, path: &Path) -> io::Result<PathBuf> {
+        if self.is_our_own() {
+            return path.canonicalize();
+        }
+        let file = self.open_with(path, OFlags::empty())?;
+        let ours = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        self.as_the_host_sees(&ours).ok_or_else(|| io::Error::other("it is outside --host-root"))
+    }
+
+    fn open_with(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+        let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
+        Ok(match self.is_our_own() {
+            // Some sandboxes refuse `openat2`.
+            true => rustix::fs::open(path, flags, Mode::empty())?,
+            false => rustix::fs::openat2(&self.folder, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?,
+        })
+    }
+
+    fn as_the_host_sees(&self, path: &Path) -> Option<PathBuf> {
+        Some(Path::new("/").join(path.strip_prefix(&self.root).ok()?))
+    }
+
+    fn is_our_own(&self) -> bool {
+        self.root == Path::new("/")
+    }
+}

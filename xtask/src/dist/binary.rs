@@ -1,0 +1,62 @@
+//! The static binary. It is installed from the packaged crates, which proves that they are whole.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use object::Object;
+
+use crate::dist::VERSION;
+use crate::shell::{CommandExt, command, target_dir};
+
+const CRATES: [&str; 2] = ["winseal-common", "winseal"];
+const MAX_BYTES: usize = 20_000_000;
+
+/// Leaves the crates in `out`.
+pub fn build(out: &Path) -> Result<PathBuf> {
+    command("cargo package --quiet --locked --no-verify --allow-dirty")
+        .args(CRATES.iter().flat_map(|name| ["--package", name]))
+        .run()?;
+    let [common, main] = CRATES.map(|name| unpack(&format!("{name}-{VERSION}"), out));
+    let (common, main, work) = (common?, main?, target_dir().join("static"));
+
+    // Until both crates are published, one must be told where the other is.
+    let patch = format!("patch.crates-io.winseal-common.path={:?}", common.display().to_string());
+    let cargo = |line: &str| {
+        let mut cargo = command(line);
+        cargo.args(["--config", &patch]).current_dir(&main);
+        cargo
+    };
+    cargo("cargo update --quiet --workspace").run()?;
+    let home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+    let remap = format!("--remap-path-prefix={}=cargo", home.context("HOME is not set")?.display());
+    cargo("cargo install --locked --force --no-track --path . --target host-tuple --root")
+        .arg(&work)
+        .env("CARGO_TARGET_DIR", &work)
+        .env("CARGO_ENCODED_RUSTFLAGS", ["-Ctarget-feature=+crt-static", &remap].join("\x1f"))
+        .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
+        .run()?;
+
+    let program = work.join("bin/winseal");
+    let bytes = fs::read(&program)?;
+    ensure!(object::File::parse(&*bytes)?.section_by_name(".interp").is_none(), "the binary is not static");
+    ensure!(bytes.len() < MAX_BYTES, "the binary has grown to {} bytes", bytes.len());
+    Ok(program)
+}
+
+/// Sources that are already there keep their times, so cargo does not build them again.
+fn unpack(name: &str, out: &Path) -> Result<PathBuf> {
+    // Cargo does not take a crate in this folder for a member of the workspace.
+    let (packages, file) = (target_dir().join("package"), format!("{name}.crate"));
+    fs::copy(packages.join(&file), out.join(&file))?;
+    let fresh = tempfile::tempdir_in(&packages)?;
+    command("tar --extract --touch --file").arg(packages.join(file)).current_dir(&fresh).run()?;
+    let (old, new) = (packages.join(name), fresh.path().join(name));
+    if command("diff --recursive --exclude .cargo_vcs_info.json --exclude Cargo.lock").args([&old, &new]).works() {
+        fs::rename(new.join("Cargo.lock"), old.join("Cargo.lock"))?;
+    } else {
+        fs::remove_dir_all(&old).ok();
+        fs::rename(new, &old)?;
+    }
+    Ok(old)
+}

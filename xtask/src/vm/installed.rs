@@ -1,0 +1,118 @@
+//! `cargo xtask install-test`: what `dist` built, installed in a Debian guest that is also a Kubernetes node.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::dist::image::Image;
+use crate::shell::{CommandExt, command, require_root, target_dir};
+use crate::tools::{HELM, cache_dir, conda_program, debian_packages};
+use crate::vm::kernel::{self, Kernel};
+use crate::vm::{AMD64, TIME_LIMIT};
+use crate::{dist, rig};
+
+const GUEST_PACKAGES: &str = "bpftool,containerd,containernetworking-plugins,dbus,iproute2,iptables,kmod,man-db,\
+    openssh-server,procps,runc,systemd-sysv";
+/// Raise it with any change to the disk.
+const DISK_VERSION: u32 = 1;
+const HOST_PROGRAMS: [(&str, &str); 7] = [
+    ("etcd=3", "etcd"),
+    ("kubernetes-client=1.34", "kubectl"),
+    ("kubernetes-server=1.34", "kube-apiserver"),
+    ("kubernetes-server=1.34", "kube-controller-manager"),
+    ("kubernetes-server=1.34", "kube-scheduler"),
+    (HELM, "helm"),
+    ("prometheus=2", "promtool"),
+];
+const GUEST_PROGRAMS: [(&str, &str); 2] = [("kubernetes-node=1.34", "kubelet"), ("coredns=1", "coredns")];
+
+pub fn run(names: &[&str]) -> Result<()> {
+    require_root("building the guest")?;
+    debian_packages(&[AMD64.packages, &["mmdebstrap", "openssh-client", "openssl"]].concat())?;
+    dist::run()?;
+    rig::build_release()?;
+    let downloads = kernel::fetch(&AMD64)?;
+    let kernel = &downloads.kernels[0];
+
+    let kit = target_dir().join("vm/kit");
+    fs::remove_dir_all(&kit).ok();
+    fs::create_dir_all(&kit)?;
+    let busybox = downloads.userland.join("bin/busybox");
+    let mut links = vec![("disk", disk(kernel)?), ("kernel", kernel.image.clone()), ("dist", dist::folder())];
+    for (package, program) in HOST_PROGRAMS {
+        links.push((program, conda_program(package, program)?));
+    }
+    for (name, target) in links.into_iter().chain([("busybox", busybox.clone())]) {
+        std::os::unix::fs::symlink(target, kit.join(name))?;
+    }
+    shell_image(&busybox, &kit.join("shell-image.tar"))?;
+
+    command(&format!("timeout {}", TIME_LIMIT.as_secs()))
+        .args("cargo test --locked --release --workspace --exclude xtask --test installed --".split(' '))
+        .args(["--test-threads", "1", "--nocapture"])
+        .args(names)
+        .env("WINSEAL_TEST_KIT", kit)
+        .run()
+}
+
+/// For the tests' pods, and for the container that holds each pod's namespaces.
+fn shell_image(busybox: &Path, archive: &Path) -> Result<()> {
+    let root = tempfile::tempdir()?;
+    command("install -D").arg(busybox).arg(root.path().join("bin/busybox")).run()?;
+    for applet in ["cat", "sh", "sleep", "tar", "touch"] {
+        std::os::unix::fs::symlink("busybox", root.path().join("bin").join(applet))?;
+    }
+    Image { name: "localhost/shell:1", entrypoint: &["/bin/sleep", "1d"], user: "0" }.write(root.path(), archive)
+}
+
+/// Debian 12 with nothing set up but its network. The tests boot copies of it.
+fn disk(kernel: &Kernel) -> Result<PathBuf> {
+    let disk = cache_dir()?.join(format!("debian-{}-{DISK_VERSION}.img", kernel.release));
+    if disk.exists() {
+        return Ok(disk);
+    }
+    eprintln!("building a Debian system in {}", disk.display());
+    let work = tempfile::tempdir_in(cache_dir()?)?;
+    let root = work.path().join("root");
+    let sources = command("apt-get indextargets --format $(REPO_URI)").arg("Codename: bookworm").text()?;
+    command("mmdebstrap --quiet --variant=apt --include")
+        .args([GUEST_PACKAGES, "bookworm"])
+        .arg(&root)
+        .args(sources.lines().next())
+        .run()?;
+    command("cp --archive").arg(kernel.files.join("lib/modules")).arg(root.join("usr/lib")).run()?;
+    for (package, program) in GUEST_PROGRAMS {
+        fs::copy(conda_program(package, program)?, root.join("usr/local/bin").join(program))?;
+    }
+    for (place, text) in [
+        ("etc/fstab", "/dev/nvme0n1 / ext4 defaults 0 0\n"),
+        ("etc/hostname", "guest\n"),
+        ("etc/hosts", "127.0.0.1 localhost guest\n"),
+        ("etc/resolv.conf", ""),
+        ("etc/modules", "virtio_pci\nvirtio_net\noverlay\n"),
+        ("etc/systemd/system/guest-network.service", NETWORK_UNIT),
+    ] {
+        fs::write(root.join(place), text)?;
+    }
+    let inside = |line: &str| command("chroot").arg(&root).args(line.split(' ')).run();
+    inside(&format!("depmod {}", kernel.release))?;
+    inside("systemctl --quiet disable containerd apt-daily.timer apt-daily-upgrade.timer man-db.timer")?;
+    inside("systemctl --quiet mask serial-getty@ttyS0 getty@tty1 getty-static")?;
+    inside("mkdir -p -m 700 /root/.ssh")?;
+    inside("systemctl --quiet enable guest-network")?;
+    let partial = work.path().join("disk");
+    command("/usr/sbin/mke2fs -q -t ext4 -d").args([&root, &partial]).arg("8G").run()?;
+    fs::rename(partial, &disk)?;
+    Ok(disk)
+}
+
+/// QEMU's user network, which the tests cut off from everything but their own ports.
+const NETWORK_UNIT: &str = "[Unit]
+Before=network.target
+[Service]
+Type=oneshot
+ExecStart=sh -c 'ip address add 10.0.2.15/24 dev eth0 && ip link set eth0 up && ip route add default via 10.0.2.2'
+[Install]
+WantedBy=multi-user.target
+";
