@@ -1,6 +1,7 @@
 //! Drives the built `winseal` binary against the real kernel. The tests are in `suite/`.
 
 mod agent;
+mod browser;
 pub mod forge;
 mod log;
 pub mod parsers;
@@ -20,6 +21,7 @@ use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Cgroup};
+pub use browser::Browser;
 pub use log::{Events, Log, Verified};
 pub use proxy::Proxy;
 pub use raw_agent::RawAgent;

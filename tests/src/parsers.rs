@@ -4,8 +4,11 @@
 
 use std::path::Path;
 
-use winseal::inspect::decode::{Event, EventStream};
-use winseal::inspect::print::{Format, Printer};
+use winseal::inspect::decode::{Event, EventStream, Interest, Reader as EventReader};
+use winseal::inspect::filter::Filter;
+use winseal::inspect::page::Page;
+use winseal::inspect::print::{Format, Output, Printer};
+use winseal::inspect::trace::{self, Direction, Flows, Limits};
 use winseal::inspect::{RunIdentity, Sink};
 use winseal::kernel::btf::Btf;
 use winseal::proto::bytes::{Put, Reader};
@@ -60,12 +63,15 @@ pub fn segment(bytes: &[u8]) {
 
 /// Events, each after its 2-byte length. An intruder can seal any, so all are taken as verified.
 pub fn record(bytes: &[u8]) {
-    let (mut text, mut json, mut reader) = (Vec::new(), Vec::new(), Reader(bytes));
+    let (mut outputs, mut reader) = ([const { Vec::new() }; 4], Reader(bytes));
     let mut ledger = Ledger::new(1, Period { since: Some(1 << 40), until: Some(1 << 60) });
-    let mut printers = [Printer::new(&mut text, Format::Text), Printer::new(&mut json, Format::Json)];
-    let mut events = EventStream::new(|run: &RunIdentity, event: &Event| {
-        printers.iter_mut().try_for_each(|printer| printer.print(run, event))
-    });
+    let formats = [Format::Json, Format::Ecs, Format::Text { has_colour: false }, Format::Csv];
+    let mut readers = EveryReader {
+        printers: outputs.iter_mut().zip(formats).map(|(output, format)| Printer::new(output, format)).collect(),
+        page: Page::new(Filter::default()),
+        flows: Flows::new("0".parse().unwrap(), Direction::Forward, Period::default()),
+    };
+    let mut events = EventStream::new(&mut readers);
     let mut count = 0;
     while let Some((header, body)) =
         reader.u16().and_then(|len| reader.take(len.into())).ok().and_then(|event| event.split_at_checked(HEADER_BYTES))
@@ -86,16 +92,42 @@ pub fn record(bytes: &[u8]) {
         events.event(&header, body, None).unwrap();
         count += 1;
     }
-    events.end_run().unwrap();
+    events.end_run(Default::default()).unwrap();
+    let EveryReader { printers, page, flows } = readers;
+    printers.into_iter().for_each(|mut printer| printer.flush().unwrap());
+    assert_eq!(page.render(&Default::default(), 0).matches("<script").count(), 1);
+    flows.trace(&Limits::default()).iter().for_each(|found| trace::text(found, &mut std::io::sink()).unwrap());
     ledger.finish(Circumstances { start_is_absent: false, recent: Some((0, i64::MAX)) });
-    let [text, json] = [text, json].map(|output| String::from_utf8(output).unwrap());
-    assert!(json.lines().all(|line| serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok()), "{json}");
-    for output in [text, json] {
+    let [json, ecs, text, csv] = outputs.map(|output| String::from_utf8(output).unwrap());
+    assert!(
+        json.lines().chain(ecs.lines()).all(|line| serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok()),
+        "{json}"
+    );
+    for output in [&json, &ecs, &text, csv.split_once('\n').unwrap().1] {
         assert!(
             output.lines().count() == count
                 && !output.chars().any(|letter| letter != '\n' && is_unsafe_to_print(letter)),
             "{output:?}"
         );
+    }
+}
+
+struct EveryReader<'a> {
+    printers: Vec<Printer<&'a mut Vec<u8>>>,
+    page: Page,
+    flows: Flows,
+}
+
+impl EventReader for EveryReader<'_> {
+    fn interest(&mut self, _: &RunIdentity, _: &Event) -> Interest {
+        Interest::Details
+    }
+
+    fn take(&mut self, run: &RunIdentity, event: &Event) -> std::io::Result<()> {
+        self.printers.iter_mut().try_for_each(|printer| printer.event(run, event))?;
+        self.page.interest(run, event);
+        self.page.take(run, event)?;
+        self.flows.take(run, event)
     }
 }
 

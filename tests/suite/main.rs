@@ -2,6 +2,7 @@
 
 mod capture;
 mod command_line;
+mod investigate;
 mod loss;
 mod seal;
 mod ship;

@@ -33,7 +33,7 @@ usage: cargo xtask COMMAND
   vectors write the synthetic test vectors anew, to add one
   fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
   bench   compare the recorders' cost on each workload, or on those named
-          `bench window`, `bench resources`, `bench volume` and `bench fleet` measure the rest";
+          `bench window`, `bench resources`, `bench volume`, `bench reading` and `bench fleet` measure the rest";
 
 fn main() -> ExitCode {
     match dispatch() {

@@ -10,8 +10,11 @@ use crate::{demo, docs, ebpf, tidy, vm};
 /// The programs that the tests run, or compare winseal with.
 const PACKAGES: &[&str] = &[
     "age",
+    "chromium",
+    "chromium-driver",
     "curl",
     "git",
+    "graphviz",
     "mount",
     "openssh-client",
     "openssh-server",
@@ -28,13 +31,20 @@ pub fn run() -> Result<()> {
     require_root("testing")?;
     debian_packages(PACKAGES)?;
     let toolchain = BpfToolchain::install()?;
-    let weed = conda_program("seaweedfs=4.18", "weed")?;
+    let (weed, duckdb) = (conda_program("seaweedfs=4.18", "weed")?, conda_program("duckdb-cli=1", "duckdb")?);
+    let deno = conda_program("deno=2", "deno")?;
 
     step("rustfmt and tidy");
     command("cargo fmt --all --check").run()?;
     tidy::check()?;
     docs::check()?;
-    command("shellcheck .ci/run packaging/debian/postinst packaging/debian/postrm packaging/debian/prerm").run()?;
+    command("shellcheck .ci/run docs/examples/break-in.sh packaging/debian/postinst packaging/debian/postrm packaging/debian/prerm").run()?;
+    for check in ["lint", "check"] {
+        std::process::Command::new(&deno)
+            .args([check, "winseal/src/inspect/page/search.js"])
+            .env("DENO_NO_UPDATE_CHECK", "1")
+            .run()?;
+    }
     step("clippy");
     command("cargo clippy --locked --release --workspace --all-targets --test guest --test machine --test installed --features winseal-fuzz/targets -- --deny warnings").run()?;
     ebpf::clippy(&toolchain)?;
@@ -43,7 +53,7 @@ pub fn run() -> Result<()> {
     step("tests");
     build_release()?;
     command("cargo test --locked --release --workspace --exclude xtask --lib --test suite")
-        .env("WINSEAL_TEST_WEED", weed)
+        .envs([("WINSEAL_TEST_WEED", weed), ("WINSEAL_TEST_DUCKDB", duckdb)])
         .run()?;
     step("the demo");
     demo::show()?;

@@ -21,7 +21,7 @@ use winseal_tests::{Scratch, Server, words};
 const SIGNED: [&str; 2] = ["--server-key", "host.pub"];
 
 /// About 12 bytes of log a call.
-fn flood(calls: u64) -> impl FnOnce() {
+pub fn flood(calls: u64) -> impl FnOnce() {
     move || write_bytes(File::create("/dev/null").unwrap().as_fd(), calls)
 }
 

@@ -6,6 +6,8 @@ mod completions;
 mod config;
 mod diagnostics;
 mod doctor;
+mod events;
+mod filters;
 mod hold;
 mod keygen;
 mod ls;
@@ -15,12 +17,15 @@ mod progress;
 mod prune;
 mod reading;
 mod receive;
+mod report;
 mod run;
 mod selection;
 mod serve;
 mod show;
 mod status;
 mod store;
+mod trace;
+mod tree;
 mod units;
 mod unpin;
 mod verify;
@@ -63,8 +68,14 @@ enum Command {
     Verify(verify::Args),
     /// Record that an incomplete or lossy finding was looked into
     Ack(ack::Args),
-    /// Print the verified events of a log
-    Show(show::Args),
+    /// Search, export or follow the verified events of a log
+    Show(Box<show::Args>),
+    /// Print who ran what
+    Tree(Box<tree::Args>),
+    /// Follow what led to a file, process or connection, or what came of it
+    Trace(trace::Args),
+    /// Write one HTML page with the verdict, a timeline, the processes and the connections
+    Report(Box<report::Args>),
     /// Print a script that completes winseal's commands in a shell
     Completions(completions::Args),
     /// Write the man pages
@@ -99,7 +110,10 @@ fn dispatch() -> Result<u8> {
         Command::Archive(args) => archive::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Ack(args) => ack::run(&args),
-        Command::Show(args) => show::run(&args),
+        Command::Show(args) => events::quiet_on_closed_pipe(show::run(&args)),
+        Command::Tree(args) => events::quiet_on_closed_pipe(tree::run(&args)),
+        Command::Trace(args) => events::quiet_on_closed_pipe(trace::run(&args)),
+        Command::Report(args) => report::run(&args),
         Command::Completions(args) => completions::run(&args, program()?),
         Command::Manual(args) => manual::run(&args, program()?),
     }

@@ -142,14 +142,7 @@ impl Filter {
 
 fn filter(text: &str) -> Result<Filter, String> {
     match text.split_once('=').map(|(kind, value)| (kind.trim(), value.trim())).filter(|(_, value)| !value.is_empty()) {
-        Some(("class", name)) => {
-            Class::ALL.iter().find(|class| class.name() == name).map(|class| Filter::Class(*class)).ok_or_else(|| {
-                format!(
-                    "the classes are {}",
-                    Class::ALL.iter().map(|class| class.name()).collect::<Vec<_>>().join(", ")
-                )
-            })
-        }
+        Some(("class", name)) => class(name).map(Filter::Class),
         Some(("uid", user)) => uids(user)
             .map(Filter::Uid)
             .ok_or_else(|| "give a number, a range such as 1000-1999, or a name in /etc/passwd".to_owned()),
@@ -157,6 +150,15 @@ fn filter(text: &str) -> Result<Filter, String> {
         Some(("cgroup", path)) => Ok(Filter::Cgroup(path.into())),
         _ => Err("write class=NAME, uid=USER, exe=PATH or cgroup=PATH".to_owned()),
     }
+}
+
+pub fn class(name: &str) -> Result<Class, String> {
+    let names = || Class::ALL.iter().map(|class| class.name()).collect::<Vec<_>>().join(", ");
+    Class::ALL
+        .iter()
+        .copied()
+        .find(|class| class.name() == name.trim())
+        .ok_or_else(|| format!("the classes are {}", names()))
 }
 
 fn server_user(text: &str) -> Result<u32, &'static str> {

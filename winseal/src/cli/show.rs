@@ -1,28 +1,54 @@
 //! `winseal show`.
 
-use std::io::{self, BufWriter, ErrorKind, IsTerminal};
+use std::io::{self, ErrorKind, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use tracing::warn;
+use anyhow::{Context, Result, bail, ensure};
+use clap::ColorChoice;
+use tracing::info;
 
-use crate::cli::{progress, reading};
-use crate::inspect::decode::{Event, EventStream};
-use crate::inspect::print::{self, Printer};
-use crate::inspect::{self, Request};
+use crate::cli::events::{EXIT_HELP, conclude, io_kind, read};
+use crate::cli::{filters, progress, reading};
+use crate::inspect::Request;
+use crate::inspect::feed::Feed;
+use crate::inspect::filter::Filter;
+use crate::inspect::print::{self, Dataset, Output, Printer, Search};
+use crate::kernel::signal::stop_flag;
+use crate::proto::text::counted;
 
-/// What a shell reports for a program that SIGPIPE ended. The rest of the log was not checked.
-const CLOSED_PIPE: u8 = 141;
+const LEAST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-#[command(after_help = "Records that fail to verify are left out. The exit status is that of `verify --live`.")]
+#[command(after_help = EXIT_HELP)]
 pub struct Args {
     #[command(flatten)]
     log: reading::Args,
+    /// How to print the events
     #[arg(long, value_enum, default_value = "text")]
     format: Format,
+    /// The folder for --format parquet
+    #[arg(long, short, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Whether to colour the text format. NO_COLOR turns `auto` off
+    #[arg(long, value_name = "WHEN", default_value = "auto", alias = "colour")]
+    color: ColorChoice,
+    /// Go on printing events, and findings, as they arrive
+    #[arg(long, short, conflicts_with_all = ["until", "unverified"])]
+    follow: bool,
+    /// Keep in this file what --follow has printed, and go on from there
+    #[arg(long, value_name = "FILE", requires = "follow")]
+    cursor_file: Option<PathBuf>,
     /// Also print the agent's notes and the contexts that describe processes
     #[arg(long)]
     all: bool,
+    /// Also print records that fail to verify, marked as such
+    #[arg(long)]
+    unverified: bool,
+    #[command(flatten)]
+    filters: filters::Args,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -31,29 +57,77 @@ enum Format {
     Text,
     /// One object a line
     Json,
+    /// One object a line, in the Elastic Common Schema
+    Ecs,
+    /// With a header, and safe for a spreadsheet
+    Csv,
+    /// Files below --out, by host and day
+    Parquet,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let format = match args.format {
-        Format::Text => print::Format::Text,
-        Format::Json => print::Format::Json,
-    };
-    let mut printer = Printer::new(BufWriter::with_capacity(256 << 10, io::stdout().lock()), format);
+    let is_terminal = io::stdout().is_terminal();
+    let mut request = args.log.request(true)?;
     // On a terminal, the events are progress enough.
-    let progress = if io::stdout().is_terminal() { None } else { progress::bar() };
-    let request = Request { progress, ..args.log.request(true)? };
-    let (period, all) = (request.period, args.all);
-    let is_wanted = |event: &Event| (all || !event.is_internal) && period.contains(event.time);
-    let mut events =
-        EventStream::new(|run: &_, event: &Event| if is_wanted(event) { printer.print(run, event) } else { Ok(()) });
-    let shown = inspect::verify(&request, Some(&mut events)).and_then(|report| Ok(printer.flush().map(|()| report)?));
-    drop(request);
-    let report = match shown {
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {
-            return Ok(CLOSED_PIPE);
-        }
-        report => report?,
+    request.progress = progress::bar().filter(|_| !args.follow && (!is_terminal || args.out.is_some()));
+    let filter = Filter { with_internal: args.all, ..args.filters.filter(request.period) };
+    let format = match (args.format, &args.out) {
+        (Format::Parquet, Some(folder)) => return export(args, request, filter, folder),
+        (Format::Parquet, None) => bail!("--format parquet writes many files; give their folder with --out"),
+        (_, Some(_)) => bail!("--out is for --format parquet; redirect the other formats with > FILE"),
+        (Format::Text, _) => print::Format::Text { has_colour: has_colour(args.color, is_terminal) },
+        (Format::Json, _) => print::Format::Json,
+        (Format::Ecs, _) => print::Format::Ecs,
+        (Format::Csv, _) => print::Format::Csv,
     };
-    report.findings.iter().filter(|finding| finding.acknowledged.is_none()).for_each(|finding| warn!("{finding}"));
-    Ok(report.verdict.exit_code())
+    let mut output = Printer::new(io::stdout().lock(), format);
+    output.is_prompt = is_terminal;
+    let mut search = Search { filter, with_rejected: args.unverified, output };
+    if args.follow {
+        return follow(request, search, args.cursor_file.as_deref());
+    }
+    let report = read(request, &mut search)?;
+    search.output.flush()?;
+    Ok(conclude(&report))
+}
+
+fn export(args: &Args, request: Request, filter: Filter, folder: &Path) -> Result<u8> {
+    ensure!(!args.follow, "a Parquet file cannot grow; export each finished day with --since and --until");
+    let output = Dataset::create(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let mut search = Search { filter, with_rejected: args.unverified, output };
+    let report = read(request, &mut search)?;
+    search.output.flush().with_context(|| format!("cannot write to {}", folder.display()))?;
+    info!(
+        "wrote {} in {} below {}",
+        counted(search.output.rows, "event"),
+        counted(search.output.files, "file"),
+        folder.display()
+    );
+    Ok(conclude(&report))
+}
+
+fn follow(mut request: Request, search: Search<Printer<impl io::Write>>, cursor_file: Option<&Path>) -> Result<u8> {
+    let is_stopping = stop_flag()?;
+    let mut feed = Feed::open(search, cursor_file, is_stopping)?;
+    let has_folders = |request: &Request| request.paths.iter().all(|path| path.exists());
+    while !is_stopping.load(Ordering::Relaxed) {
+        let began = Instant::now();
+        match feed.pass(&mut request) {
+            Err(error) if io_kind(&error) == Some(ErrorKind::Interrupted) => break,
+            // A segment was pruned in the meantime.
+            Err(error) if io_kind(&error) == Some(ErrorKind::NotFound) && has_folders(&request) => {}
+            passed => passed?,
+        }
+        let resume_at = Instant::now() + began.elapsed().clamp(LEAST_PAUSE, LONGEST_PAUSE);
+        while Instant::now() < resume_at && !is_stopping.load(Ordering::Relaxed) {
+            std::thread::sleep(LEAST_PAUSE / 5);
+        }
+    }
+    Ok(feed.verdict.exit_code())
+}
+
+fn has_colour(choice: ColorChoice, is_terminal: bool) -> bool {
+    let is_refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || std::env::var_os("TERM").is_some_and(|terminal| terminal == "dumb");
+    choice == ColorChoice::Always || choice == ColorChoice::Auto && is_terminal && !is_refused
 }

@@ -42,6 +42,12 @@ pub struct SegmentCopy {
     pub milestone: Option<Milestone>,
 }
 
+impl RunFiles {
+    pub fn bytes(&self) -> u64 {
+        self.segments.values().flatten().map(|copy| copy.bytes).sum()
+    }
+}
+
 impl Catalog {
     /// With `may_be_growing`, an empty file is one that was created a moment ago.
     pub fn build(paths: &[PathBuf], may_be_growing: bool) -> Result<Self> {

@@ -137,6 +137,12 @@ impl Policy {
     }
 }
 
+impl FindingReport {
+    pub fn nanoseconds(&self) -> Option<i64> {
+        Some(self.time.as_ref()?.parse::<jiff::Timestamp>().ok()?.as_nanosecond() as i64)
+    }
+}
+
 impl Report {
     pub fn new(checkpoint: Checkpoint, acknowledgements: &[Acknowledgement]) -> Self {
         Self { checkpoint, acknowledgements: acknowledgements.to_vec(), ..Self::default() }

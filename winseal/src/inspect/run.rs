@@ -10,7 +10,7 @@ use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
 use crate::inspect::catalog::{RunFiles, shown};
 use crate::inspect::custody::{Account, Custody};
 use crate::inspect::keys::{Check, RunKeys};
-use crate::inspect::order::{Reorder, RunIdentity, Sink};
+use crate::inspect::order::{Extent, Reorder, RunIdentity, Sink};
 use crate::inspect::scope::Scope;
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
 use crate::inspect::verify::Request;
@@ -67,7 +67,12 @@ pub fn check_run(
 ) -> Result<RunOutcome> {
     let (opening, run_key, identities) = (&files.opening, position.run_key, &request.identities);
     if files.segments.is_empty() || matches!(position.scope, Scope::Before | Scope::After) {
-        let access = if run_key.is_some() { Access::Verify } else { Access::None };
+        let was_read = request.seen.as_ref().is_some_and(|seen| seen.contains_key(&files.digest));
+        let access = match run_key {
+            Some(_) => Access::Verify,
+            None if was_read => Access::Read,
+            None => Access::None,
+        };
         let has_records = files.segments.values().flatten().any(|copy| copy.has_frames);
         return Ok(RunOutcome {
             access,
@@ -107,7 +112,7 @@ pub fn check_run(
         checker.ledger.start_at(&milestone.numbers);
         due = index;
     }
-    let first_index = due;
+    let (first_index, mut whole_segments) = (due, Vec::new());
     for (count, (index, copies)) in files.segments.range(first_index..).enumerate() {
         if checker.ledger.past_the_period().is_some() {
             break;
@@ -130,7 +135,9 @@ pub fn check_run(
         first_with_records = first_with_records.or(segment.has_records.then_some(*index));
         unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
         unshipped_bytes += segment.unshipped_bytes;
+        let has_end_mark = segment.has_end_mark;
         checker.take_segment(segment, keys.as_mut())?;
+        whole_segments.extend(has_end_mark.then(|| (*index, checker.ledger.end())));
         request.progress.iter().for_each(|progress| progress.advance(copies.iter().map(|copy| copy.bytes).sum()));
     }
 
@@ -139,7 +146,11 @@ pub fn check_run(
         .map(|age| age.as_nanos() as i64)
         .map(|age| (position.listed_at.saturating_sub(age), wall_time().saturating_add(age)));
     let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > first_index);
-    let (summary, mut findings) = checker.finish(Circumstances { start_is_absent, recent }, &unended)?;
+    let is_recent =
+        recent.zip(checker.ledger.last_time()).is_some_and(|((from, to), time)| (from..=to).contains(&time));
+    let goes_on = request.seen.is_some() && is_recent && !checker.ledger.is_closed();
+    checker.end_events(Extent { goes_on, whole_segments, bytes: files.bytes() })?;
+    let (summary, mut findings) = checker.finish(Circumstances { start_is_absent, recent }, &unended);
     if run_key.is_none() {
         findings.push(Finding::new(
             Verdict::Incomplete,
@@ -273,6 +284,9 @@ impl Checker<'_, '_> {
         for (record, check) in records {
             let header = record.header();
             if !self.admit(&header, record.body(), check) {
+                if let Some(sink) = self.sink.as_mut().filter(|_| header.flags & flags::CONTINUED == 0) {
+                    sink.rejected(&header, record.body())?;
+                }
                 (partial, part_was_rejected) = (None, true);
                 continue;
             }
@@ -366,11 +380,18 @@ impl Checker<'_, '_> {
         ));
     }
 
-    fn finish(mut self, circumstances: Circumstances, unended: &[String]) -> Result<(RunSummary, Vec<Finding>)> {
-        if let Some(sink) = &mut self.sink {
+    fn end_events(&mut self, mut extent: Extent) -> Result<()> {
+        let Some(sink) = &mut self.sink else { return Ok(()) };
+        if extent.goes_on {
+            let settled = (0..self.lanes.len()).map(|lane| self.ledger.settled_below(lane as u8)).min();
+            extent.whole_segments.retain(|(_, end)| Some(*end) < settled);
+        } else {
             self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, *sink))?;
-            sink.end_run()?;
         }
+        Ok(sink.end_run(extent)?)
+    }
+
+    fn finish(mut self, circumstances: Circumstances, unended: &[String]) -> (RunSummary, Vec<Finding>) {
         let (is_closed, is_live) = (
             self.ledger.is_closed(),
             self.ledger.live_until(circumstances).or(self.ledger.past_the_period()).is_some(),
@@ -391,7 +412,7 @@ impl Checker<'_, '_> {
                 format!("{path} stops short of its end mark"),
             ));
         }
-        Ok(self.ledger.finish(circumstances))
+        self.ledger.finish(circumstances)
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! It goes only by what a link key vouches for. An intruder can write any other time.
 
+use rangemap::RangeSet;
+
 use crate::inspect::catalog::{RunFiles, SegmentCopy};
 use crate::inspect::chain::chain_of;
 use crate::proto::period::Period;
@@ -21,6 +23,40 @@ pub enum Scope<'a> {
     From(u64, &'a Milestone),
     Whole,
     After,
+}
+
+/// What the earlier passes of a feed have read of a run.
+#[derive(Clone, Default)]
+pub struct Seen {
+    pub whole_segments: RangeSet<u64>,
+    /// The size of its files, if it had stopped growing.
+    pub bytes: Option<u64>,
+}
+
+impl<'a> Scope<'a> {
+    /// Leaves out what has been read. It starts where the segment before is known, so that an absent one shows.
+    pub fn after(self, seen: &Seen, run: &'a RunFiles, key: Option<&RunKey>) -> Self {
+        let first = match self {
+            Self::Before | Self::After => return self,
+            Self::From(index, _) => index,
+            Self::Whole => 0,
+        };
+        let unread =
+            run.segments.range(first..).map(|(index, _)| *index).find(|index| !seen.whole_segments.contains(index));
+        let Some(unread) = unread.filter(|_| seen.bytes != Some(run.bytes())) else {
+            return Self::Before;
+        };
+        let is_start =
+            |index: u64| index < unread || index.checked_sub(1).is_some_and(|last| seen.whole_segments.contains(&last));
+        let copies = run.segments.range(first..=unread).rev().filter(|(index, _)| is_start(**index));
+        let mut milestones = copies
+            .flat_map(|(index, copies)| {
+                copies.iter().filter(|copy| copy.has_frames).filter_map(|copy| Some((*index, copy.milestone.as_ref()?)))
+            })
+            .take(MOST_MILESTONES_TRIED);
+        let genuine = milestones.find(|(index, milestone)| key.is_none_or(|key| milestone.is_genuine(key, *index)));
+        genuine.map_or(self, |(index, milestone)| Self::From(index, milestone))
+    }
 }
 
 /// For each run.

@@ -1,6 +1,6 @@
 //! Checks whole logs: the servers' manifests, then each chain run by run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::inspect::expectations::report_absent_hosts;
 use crate::inspect::order::Sink;
 use crate::inspect::report::{Place, Report};
 use crate::inspect::run::{Access, Position, RunOutcome, check_run};
-use crate::inspect::scope::{Scope, scopes};
+use crate::inspect::scope::{Scope, Seen, scopes};
 use crate::kernel::clock::wall_time;
 use crate::proto::Digest;
 use crate::proto::acknowledgement::Acknowledgement;
@@ -42,6 +42,8 @@ pub struct Request {
     pub max_gap: Option<Duration>,
     pub expected_hosts: BTreeSet<String>,
     pub acknowledgements: Vec<Acknowledgement>,
+    /// For a feed: by the digest of its opening, each run that has been read before.
+    pub seen: Option<BTreeMap<Digest, Seen>>,
     pub progress: Option<Box<dyn Progress>>,
 }
 
@@ -119,6 +121,10 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
     let needed = if sink.is_some() { Access::Read } else { Access::Verify };
     let is_absence = |kind| matches!(kind, Kind::Vanished | Kind::MissingHost);
     let is_all_absent = best_access.is_none() && report.findings.iter().any(|finding| is_absence(finding.kind));
+    if best_access.is_none() && request.seen.is_some() {
+        // A feed waits for its first host.
+        return Ok(report);
+    }
     if best_access < Some(needed) && report.verdict != Verdict::Tampered && !is_all_absent {
         bail!(why_nothing_was_checked(request, &catalog, &report, best_access));
     }
@@ -140,7 +146,12 @@ fn plan<'a>(catalog: &'a Catalog, request: &Request) -> Vec<Planned<'a>> {
     let planned = selected.map(|(id, runs)| {
         let runs: Vec<&RunFiles> = runs.values().collect();
         let keys: Vec<_> = runs.iter().map(key_of).collect();
-        let scopes = scopes(&runs, &keys, request.period);
+        let mut scopes = scopes(&runs, &keys, request.period);
+        for ((scope, run), key) in scopes.iter_mut().zip(&runs).zip(&keys) {
+            if let Some(seen) = request.seen.as_ref().and_then(|seen| seen.get(&run.digest)) {
+                *scope = scope.after(seen, run, key.as_ref());
+            }
+        }
         Planned { id, runs, keys, scopes }
     });
     let mut chains: Vec<Planned> = planned.collect();

@@ -1,7 +1,7 @@
 //! The signals that stop the agent, with their sender.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -53,4 +53,20 @@ fn remember_sender(info: &libc::siginfo_t) {
     // SAFETY: a signal from a process, which has a code of zero or less, has these fields.
     let sender = (info.si_code <= 0).then(|| unsafe { (info.si_pid() as u64) << 32 | u64::from(info.si_uid()) });
     SENDER.store(sender.unwrap_or(NO_SENDER), Ordering::SeqCst);
+}
+
+/// For a command with no runtime: the flag is set at SIGTERM or SIGINT, and a second one ends the process.
+pub fn stop_flag() -> io::Result<&'static AtomicBool> {
+    static IS_STOPPING: AtomicBool = AtomicBool::new(false);
+    for number in [libc::SIGTERM, libc::SIGINT] {
+        // SAFETY: the handler only uses an atomic and `_exit`, which are safe in one.
+        unsafe {
+            signal_hook_registry::register(number, move || {
+                if IS_STOPPING.swap(true, Ordering::SeqCst) {
+                    libc::_exit(128 + number);
+                }
+            })
+        }?;
+    }
+    Ok(&IS_STOPPING)
 }

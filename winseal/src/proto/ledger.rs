@@ -289,6 +289,11 @@ impl Ledger {
         self.fork.is_none() && self.lanes.iter().all(|lane| lane.close.is_some())
     }
 
+    /// One more than the highest number of any lane.
+    pub fn end(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.end).max().unwrap_or(0)
+    }
+
     /// No record below this number can still follow in this lane.
     pub fn settled_below(&self, lane: u8) -> u64 {
         let lane = &self.lanes[usize::from(lane)];

@@ -41,6 +41,9 @@ pub fn matches_pattern(mut pattern: &[u8], mut name: &[u8]) -> bool {
 
 /// Bytes that are not UTF-8 become `\xNN` and a backslash `\\`, so different bytes never look alike.
 pub fn escape(bytes: &[u8]) -> String {
+    if let Some(plain) = str::from_utf8(bytes).ok().filter(|plain| !plain.contains('\\')) {
+        return plain.to_owned();
+    }
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for (position, piece) in chunk.valid().split('\\').enumerate() {
@@ -94,6 +97,16 @@ pub fn counted(count: u64, noun: &str) -> String {
 /// To the second, for people.
 pub fn short_time(nanoseconds: i64) -> String {
     format!("{:.0}", jiff::Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default())
+}
+
+pub fn time_to_the_millisecond(nanoseconds: i64) -> String {
+    format!("{:.3}", jiff::Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default())
+}
+
+pub fn human_duration(nanoseconds: i64) -> String {
+    let units = [(86_400e9, "d"), (3600e9, "h"), (60e9, "min"), (1e9, "s")];
+    let (size, unit) = units.into_iter().find(|(size, _)| nanoseconds as f64 >= *size).unwrap_or((1e6, "ms"));
+    format!("{:.1} {unit}", nanoseconds as f64 / size)
 }
 
 /// Nanoseconds since 1970 in RFC 3339.

@@ -40,6 +40,12 @@ pub fn create_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
     sync_parent(path)
 }
 
+/// A new file is one that only its owner can read.
+pub fn write_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    let file = private_file().read(false).create(true).truncate(true).open(path);
+    file.and_then(|mut file| file.write_all(contents)).doing("write", path)
+}
+
 /// Creates a file that appears with all of `contents` or not at all, never over an existing one.
 /// With `is_durable`, that holds after a power cut too.
 pub fn create_whole(path: &Path, contents: &[u8], is_durable: bool) -> Result<File, Error> {

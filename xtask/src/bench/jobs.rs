@@ -96,6 +96,10 @@ impl Workshop {
         })
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     /// Runs `count` of a job's operations. Returns nanoseconds for each.
     pub fn time(&self, job: Job, count: u64) -> Result<f64> {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();

@@ -9,6 +9,7 @@ mod fleet;
 mod floor;
 mod jobs;
 mod plot;
+mod reading;
 mod resources;
 mod usage;
 mod volume;
@@ -31,6 +32,7 @@ pub fn run(words: &[&str]) -> Result<()> {
     build_release()?;
     match words {
         ["fleet"] => fleet::run(),
+        ["reading"] => reading::run(),
         ["resources"] => resources::run(),
         ["volume"] => volume::run(),
         ["window"] => window::run(),

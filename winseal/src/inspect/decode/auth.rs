@@ -1,9 +1,8 @@
 //! The messages that PAM, sshd and sudo send to the audit socket.
 
-use serde_json::Value;
 use winseal_common::fields::Field;
 
-use crate::inspect::decode::{Details, Process};
+use crate::inspect::decode::{Datum, Details, Process};
 use crate::proto::event::{Fields, until_nul};
 use crate::proto::text::escape;
 
@@ -52,9 +51,9 @@ pub fn put_auth(details: &mut Details, fields: Fields, sender: Option<&Process>)
     details.put("privileged", opener_could && sender.is_some_and(may_write_audit_records));
 }
 
-fn decode_value(value: &[u8], may_be_hex: bool) -> Value {
+fn decode_value(value: &[u8], may_be_hex: bool) -> Datum {
     match value {
-        b"?" => Value::Null,
+        b"?" => Datum::Null,
         [b'"', quoted @ .., b'"'] => escape(quoted).into(),
         _ => escape(&hex::decode(value).ok().filter(|_| may_be_hex).unwrap_or_else(|| value.to_vec())).into(),
     }
@@ -62,7 +61,6 @@ fn decode_value(value: &[u8], may_be_hex: bool) -> Value {
 
 /// The kernel takes any message, and refuses it afterwards unless this holds.
 fn may_write_audit_records(sender: &Process) -> bool {
-    let capabilities = sender.details.get("capabilities").and_then(Value::as_u64).unwrap_or(0);
-    capabilities & CAP_AUDIT_WRITE != 0
-        && sender.details.get("ns").is_some_and(|namespaces| namespaces["user"] == INITIAL_USER_NAMESPACE)
+    sender.details.number("capabilities").unwrap_or(0) as u64 & CAP_AUDIT_WRITE != 0
+        && sender.details.tree("ns")["user"] == INITIAL_USER_NAMESPACE
 }

@@ -42,6 +42,10 @@ impl Container {
         self.0.get().is_some()
     }
 
+    pub fn names(&self) -> Option<&ContainerNames> {
+        self.0.get().map(|(names, _)| names)
+    }
+
     pub fn put_names(&self, details: &mut Details, seq: u64) {
         let Some((names, sealed_at)) = self.0.get().filter(|(names, _)| *names != ContainerNames::default()) else {
             return;

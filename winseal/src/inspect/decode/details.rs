@@ -1,25 +1,54 @@
 //! An event's named values, and what must be said about how far each can be trusted.
 
+use std::rc::Rc;
+
 use serde_json::Value;
 use winseal_common::fields::marks;
 
+use crate::inspect::decode::Datum;
 use crate::proto::event::FieldValue;
 use crate::proto::text::escape;
 
 /// In the order in which they are shown.
 #[derive(Clone, Debug, Default)]
-pub struct Details(Vec<(&'static str, Value)>);
+pub struct Details(Vec<(&'static str, Datum)>);
 
 impl Details {
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+    pub const EMPTY: Self = Self(Vec::new());
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Datum)> {
         self.0.iter().map(|(name, value)| (*name, value))
     }
 
-    pub fn get(&self, name: &str) -> Option<&Value> {
+    pub fn get(&self, name: &str) -> Option<&Datum> {
         self.0.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
-    pub(super) fn put(&mut self, name: &'static str, value: impl Into<Value>) {
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.as_str()
+    }
+
+    pub fn number(&self, name: &str) -> Option<i64> {
+        self.get(name)?.as_i64()
+    }
+
+    pub fn is_set(&self, name: &str) -> bool {
+        self.get(name) == Some(&Datum::Flag(true))
+    }
+
+    pub fn texts(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.get(name).map_or(&[][..], Datum::items).iter().filter_map(Datum::as_str)
+    }
+
+    pub fn tree(&self, name: &str) -> &Value {
+        if let Some(Datum::Tree(tree)) = self.get(name) { tree } else { &Value::Null }
+    }
+
+    pub(super) fn with_room() -> Self {
+        Self(Vec::with_capacity(12))
+    }
+
+    pub(super) fn put(&mut self, name: &'static str, value: impl Into<Datum>) {
         match self.0.iter_mut().find(|(known, _)| *known == name) {
             Some((_, known)) => *known = value.into(),
             None => self.0.push((name, value.into())),
@@ -27,10 +56,14 @@ impl Details {
     }
 
     pub(super) fn put_text(&mut self, name: &'static str, bytes: &[u8], marks: u8) {
+        self.put_escaped(name, escape(bytes).into(), marks);
+    }
+
+    pub(super) fn put_escaped(&mut self, name: &'static str, text: Rc<str>, marks: u8) {
         if marks & marks::UNREADABLE != 0 {
             return self.list_under("unreadable", name);
         }
-        self.put(name, escape(bytes));
+        self.put(name, text);
         if marks & marks::CUT != 0 {
             self.mark_cut(name);
         }
@@ -51,7 +84,7 @@ impl Details {
 
     fn list_under(&mut self, list: &'static str, name: &'static str) {
         match self.0.iter_mut().find(|(known, _)| *known == list) {
-            Some((_, Value::Array(names))) => names.push(name.into()),
+            Some((_, Datum::List(names))) => names.push(name.into()),
             _ => self.put(list, vec![name]),
         }
     }

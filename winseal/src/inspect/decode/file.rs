@@ -1,11 +1,14 @@
 //! The files and sockets that events act on.
 
+use std::cell::OnceCell;
+use std::rc::Rc;
+
 use winseal_common::fields::{Field, marks};
 use winseal_common::record::{NO_FD, Outcome};
 
 use crate::inspect::decode::Details;
 use crate::inspect::decode::recent::Recent;
-use crate::proto::event::{FieldValue, Fields};
+use crate::proto::event::{FieldValue, Fields, until_nul};
 use crate::proto::text::escape;
 
 const PIPEFS_MAGIC: u64 = 0x5049_5045;
@@ -50,16 +53,23 @@ pub const SECOND: Keys = keys!("new_");
 
 /// What the log last said about each device and inode. Reads and writes give only those two.
 #[derive(Default)]
-pub struct Files(Recent<(u32, u64), File>);
+pub struct Files(Recent<(u32, u64), Rc<File>>);
 
-struct File {
-    path: Vec<u8>,
+/// A file or socket as the kernel resolved it.
+pub struct File {
+    pub path: Rc<str>,
+    pub device: u32,
+    pub inode: u64,
+    pub file_type: &'static str,
+    pub local: Option<Rc<str>>,
+    pub remote: Option<Rc<str>>,
+    /// The marks of the watches on it.
+    pub watches: Vec<u16>,
+    /// What a filter made of it, since many events share it.
+    pub is_selected: OnceCell<bool>,
     marks: u8,
-    file_type: &'static str,
-    watches: Vec<u16>,
     is_stream: bool,
-    local: Option<String>,
-    remote: Option<String>,
+    device_text: OnceCell<Rc<str>>,
 }
 
 impl Files {
@@ -67,74 +77,90 @@ impl Files {
         self.0.begin_segment();
     }
 
-    /// Returns the marks of the watches on the file, if the kernel resolved one.
-    pub fn put(
-        &mut self,
-        details: &mut Details,
-        keys: &Keys,
-        outcome: Outcome,
-        fields: Fields,
-        sends: bool,
-    ) -> Option<Vec<u16>> {
+    /// The file that an event resolved, if any.
+    #[inline]
+    pub fn resolve(&mut self, outcome: Outcome, fields: Fields) -> Option<Rc<File>> {
         let identity = (outcome.device, outcome.inode);
-        if let Some(path) = fields.get(Field::Path) {
-            self.0.insert(identity, File::new(path, outcome.inode, fields));
+        match fields.get(Field::Path) {
+            Some(path) => {
+                let file = Rc::new(File::new(path, outcome, fields));
+                self.0.insert(identity, file.clone());
+                Some(file)
+            }
+            None if outcome.device == 0 => None,
+            None => self.0.get(&identity).cloned(),
         }
-        let file = self.0.get(&identity).filter(|_| outcome.device != 0 || fields.get(Field::Path).is_some());
-        if outcome.fd != NO_FD {
-            details.put(keys.fd, outcome.fd);
-        }
-        file.iter().for_each(|file| file.put(details, keys));
-        if let Some(name) = fields.get(Field::Name) {
-            put_name(details, keys, name, fields.get(Field::Base), file.map(|file| &file.path[..]));
-        }
-        put_addresses(details, keys, fields, file, sends);
-        if outcome.device != 0 {
-            details.put(keys.inode, outcome.inode);
-            details.put(keys.device, format!("{}:{}", outcome.device >> 20, outcome.device & 0xf_ffff));
-        }
-        file.map(|file| file.watches.clone())
+    }
+}
+
+pub fn put_file(
+    details: &mut Details,
+    keys: &Keys,
+    (outcome, fields): (Outcome, Fields),
+    file: Option<&File>,
+    sends: bool,
+) {
+    if outcome.fd != NO_FD {
+        details.put(keys.fd, outcome.fd);
+    }
+    file.iter().for_each(|file| file.put(details, keys));
+    if let Some(name) = fields.get(Field::Name) {
+        put_name(details, keys, name, fields.get(Field::Base), file.is_some());
+    }
+    put_addresses(details, keys, fields, file, sends);
+    if outcome.device != 0 {
+        let device = || format!("{}:{}", outcome.device >> 20, outcome.device & 0xf_ffff).into();
+        details.put(keys.inode, outcome.inode);
+        details.put(keys.device, file.map_or_else(device, |file| file.device_text.get_or_init(device).clone()));
     }
 }
 
 impl File {
-    fn new(path: FieldValue, inode: u64, fields: Fields) -> Self {
-        let mut file = Self {
-            path: path.path(),
-            marks: path.marks,
-            file_type: fields.number(Field::FileMode).map_or("", |mode| file_type(mode as u32)),
+    fn new(path: FieldValue, Outcome { device, inode, .. }: Outcome, fields: Fields) -> Self {
+        let (mut file_type, mut marks) =
+            (fields.number(Field::FileMode).map_or("", |mode| file_type(mode as u32)), path.marks);
+        // Files that are in no folder are named as in /proc/PID/fd.
+        let mut special = |name: String, special_type| {
+            file_type = special_type;
+            name
+        };
+        let name = match fields.number(Field::FsMagic) {
+            Some(PIPEFS_MAGIC) => format!("pipe:[{inode}]"),
+            Some(SOCKFS_MAGIC) => format!("socket:[{inode}]"),
+            Some(NSFS_MAGIC) => special(format!("namespace:[{inode}]"), "namespace"),
+            Some(PID_FS_MAGIC) => special("anon_inode:[pidfd]".to_owned(), "anonymous"),
+            Some(ANON_INODE_FS_MAGIC) => special(format!("anon_inode:{}", escape(until_nul(path.bytes))), "anonymous"),
+            Some(TMPFS_MAGIC | HUGETLBFS_MAGIC) if is_memfd(path) => {
+                marks |= marks::DELETED;
+                special(escape(&path.path()), "memfd")
+            }
+            _ => escape(&path.path()),
+        };
+        let address = |field| fields.get(field).and_then(FieldValue::address).map(Rc::from);
+        Self {
+            path: name.into(),
+            device,
+            inode,
+            file_type,
+            local: address(Field::Local),
+            remote: address(Field::Remote),
             watches: fields.filter(|value| value.field == Field::Watch).map(|mark| mark.number() as u16).collect(),
+            is_selected: OnceCell::new(),
+            marks,
             is_stream: fields
                 .number(Field::SocketType)
                 .is_some_and(|kind| kind != libc::SOCK_DGRAM as u64 && kind != libc::SOCK_RAW as u64),
-            local: fields.get(Field::Local).and_then(FieldValue::address),
-            remote: fields.get(Field::Remote).and_then(FieldValue::address),
-        };
-        // Files that are in no folder are named as in /proc/PID/fd.
-        let own_name = path.bytes.split(|byte| *byte == 0).next().unwrap_or_default();
-        match fields.number(Field::FsMagic) {
-            Some(PIPEFS_MAGIC) => file.path = format!("pipe:[{inode}]").into(),
-            Some(SOCKFS_MAGIC) => file.path = format!("socket:[{inode}]").into(),
-            Some(NSFS_MAGIC) => (file.path, file.file_type) = (format!("namespace:[{inode}]").into(), "namespace"),
-            Some(PID_FS_MAGIC) => (file.path, file.file_type) = (b"anon_inode:[pidfd]".into(), "anonymous"),
-            Some(ANON_INODE_FS_MAGIC) => {
-                (file.path, file.file_type) = ([b"anon_inode:", own_name].concat(), "anonymous")
-            }
-            Some(TMPFS_MAGIC | HUGETLBFS_MAGIC) if is_memfd(path) => {
-                (file.file_type, file.marks) = ("memfd", file.marks | marks::DELETED)
-            }
-            _ => {}
+            device_text: OnceCell::new(),
         }
-        file
     }
 
     fn put(&self, details: &mut Details, keys: &Keys) {
-        details.put_text(keys.path, &self.path, self.marks);
+        details.put_escaped(keys.path, self.path.clone(), self.marks);
         if self.marks & marks::DELETED != 0 {
             details.put(keys.deleted, true);
         }
-        self.local.iter().for_each(|local| details.put(keys.local, local.as_str()));
-        self.remote.iter().for_each(|remote| details.put(keys.remote, remote.as_str()));
+        self.local.iter().for_each(|local| details.put(keys.local, local.clone()));
+        self.remote.iter().for_each(|remote| details.put(keys.remote, remote.clone()));
         if !self.file_type.is_empty() {
             details.put(keys.file_type, self.file_type);
         }
@@ -164,10 +190,10 @@ fn put_addresses(details: &mut Details, keys: &Keys, fields: Fields, socket: Opt
     }
     // A connected stream ignores the address that a caller passes along with its data.
     let peer = socket.and_then(|socket| Some((socket.remote.as_ref()?, socket.is_stream)));
-    if addresses.is_empty() || peer.is_some_and(|(peer, is_stream)| is_stream || addresses == [peer.as_str()]) {
+    if addresses.is_empty() || peer.is_some_and(|(peer, is_stream)| is_stream || addresses == [&**peer]) {
         return;
     }
-    details.put(keys.remote, addresses[0].as_str());
+    details.put(keys.remote, addresses[0].clone());
     details.mark_from_caller(keys.remote);
     if addresses.len() > 1 {
         details.put("remotes", addresses);
@@ -180,9 +206,9 @@ pub fn is_memfd(path: FieldValue) -> bool {
 }
 
 /// Without a resolved file, the path is the caller's name after the folder that the kernel started from.
-fn put_name(details: &mut Details, keys: &Keys, name: FieldValue, base: Option<FieldValue>, resolved: Option<&[u8]>) {
+fn put_name(details: &mut Details, keys: &Keys, name: FieldValue, base: Option<FieldValue>, is_resolved: bool) {
     let joined = base
-        .filter(|_| resolved.is_none())
+        .filter(|_| !is_resolved)
         .map(|base| (join(&base.path(), name.bytes), name.marks | base.marks & marks::CUT));
     if let Some((path, marks)) = &joined {
         details.put_text(keys.path, path, *marks);
@@ -191,11 +217,9 @@ fn put_name(details: &mut Details, keys: &Keys, name: FieldValue, base: Option<F
         }
         details.mark_from_caller(keys.path);
     }
-    if resolved.or(joined.as_ref().map(|(path, _)| &path[..])) != Some(name.bytes) {
-        match name.marks {
-            0 => details.put(keys.name, escape(name.bytes)),
-            marks => details.put_text(keys.name, name.bytes, marks),
-        }
+    let text = escape(name.bytes);
+    if details.text(keys.path) != Some(&text) {
+        details.put_escaped(keys.name, text.into(), name.marks);
     }
 }
 

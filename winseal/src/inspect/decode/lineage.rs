@@ -13,11 +13,11 @@ const MAX_ANCESTORS_SHOWN: usize = 64;
 
 /// The living processes, by id.
 #[derive(Default)]
-pub struct Lineage(Recent<String, Rc<Node>>);
+pub struct Lineage(Recent<Rc<str>, Rc<Node>>);
 
 pub struct Node {
-    pub id: String,
-    pid: u64,
+    pub id: Rc<str>,
+    pub pid: u64,
     /// The last that was seen. A process that is exiting has none to show.
     pub executable: RefCell<Details>,
     /// The first parent that was seen, not whoever adopted it.
@@ -26,14 +26,13 @@ pub struct Node {
 
 impl Lineage {
     pub fn process(&mut self, pid: u64, id: &str) -> Rc<Node> {
-        let new =
-            || Rc::new(Node { id: id.to_owned(), pid, executable: RefCell::default(), parent: RefCell::default() });
+        let new = || Rc::new(Node { id: id.into(), pid, executable: RefCell::default(), parent: RefCell::default() });
         let node = self.0.get(id).cloned().unwrap_or_else(new);
         // Exits can be filtered out, so the longest silent are forgotten rather than kept for ever.
         if self.0.recent_count() >= MAX_PROCESSES {
             self.0.begin_segment();
         }
-        self.0.insert(id.to_owned(), node.clone());
+        self.0.insert(node.id.clone(), node.clone());
         node
     }
 
@@ -43,13 +42,17 @@ impl Lineage {
 }
 
 impl Node {
-    pub fn set_first_parent(&self, parent: impl FnOnce() -> Rc<Self>) {
+    pub(super) fn set_first_parent(&self, parent: impl FnOnce() -> Rc<Self>) {
         self.parent.borrow_mut().get_or_insert_with(parent);
+    }
+
+    pub fn parent(&self) -> Option<Rc<Self>> {
+        self.parent.borrow().clone()
     }
 
     /// Nearest first.
     pub fn ancestors(&self) -> Vec<Value> {
-        let line = std::iter::successors(self.parent.borrow().clone(), |node| node.parent.borrow().clone());
+        let line = std::iter::successors(self.parent(), |node| node.parent());
         line.take(MAX_ANCESTORS_SHOWN)
             .map(|node| json!({"pid": node.pid, "process": node.id, "exe": node.executable.borrow().get("exe")}))
             .collect()

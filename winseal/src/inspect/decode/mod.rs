@@ -2,7 +2,9 @@
 
 mod auth;
 mod container;
+mod datum;
 mod details;
+mod event;
 mod file;
 mod label;
 mod lineage;
@@ -11,12 +13,15 @@ mod recent;
 mod stream;
 
 use std::collections::{BTreeMap, HashMap};
-use std::rc::Rc;
 
+pub use datum::Datum;
 pub use details::Details;
+pub use event::{Event, OTHER_EVENTS};
+pub use file::File;
+pub use lineage::Node;
 pub use process::Process;
 use serde_json::{Value, json};
-pub use stream::EventStream;
+pub use stream::{EventStream, Interest, Reader};
 use winseal_common::fields::{Encoding, Field, marks};
 use winseal_common::plan::op;
 use winseal_common::record::{Abi, Header, Outcome, kind};
@@ -24,28 +29,16 @@ use winseal_common::{calls, uring};
 
 use crate::inspect::RunIdentity;
 use crate::inspect::decode::auth::put_auth;
-use crate::inspect::decode::file::{FIRST, Files, SECOND};
-use crate::inspect::decode::label::{Marks, put_labels};
+use crate::inspect::decode::event::name_and_class;
+use crate::inspect::decode::file::{FIRST, Files, SECOND, put_file};
+use crate::inspect::decode::label::put_labels;
 use crate::inspect::decode::process::{Processes, put_argv, put_exit};
 use crate::proto::event::{Fields, parse_body};
 use crate::proto::note::{Note, RunInfo};
 use crate::proto::text::rfc3339;
 
-pub struct Event {
-    pub header: Header,
-    /// Nanoseconds since 1970.
-    pub time: i64,
-    /// By when a server had it, on that server's clock.
-    pub received: Option<i64>,
-    pub name: &'static str,
-    /// Bookkeeping that gives other events their meaning, rather than something that happened.
-    pub is_internal: bool,
-    /// Whether the header's pid and tid are those of a recorded process.
-    pub has_actor: bool,
-    /// `None` if the thread's context was lost or is in a segment that has expired.
-    pub process: Option<Rc<Process>>,
-    pub details: Details,
-}
+/// An event's outcome and fields, for each of its two files.
+type Sides<'a> = [Option<(Outcome, Fields<'a>)>; 2];
 
 /// Takes the events of one run in sealed order.
 #[derive(Default)]
@@ -66,17 +59,18 @@ impl Decoder {
         Self { run, ..Self::default() }
     }
 
-    fn decode(&mut self, header: &Header, body: &[u8]) -> Event {
-        let mut event = Event {
-            header: *header,
-            time: 0,
-            received: None,
-            name: "unknown",
-            is_internal: false,
-            has_actor: false,
-            process: None,
-            details: Details::default(),
-        };
+    /// Most records are syscalls that the reader does not want, so it is asked before their details are made.
+    #[inline]
+    fn decode(
+        &mut self,
+        header: &Header,
+        body: &[u8],
+        ask: impl FnOnce(&RunIdentity, &Event) -> Interest,
+    ) -> Option<Event> {
+        let (name, class) = name_and_class(header.kind);
+        let (body_bytes, is_verified) = (body.len(), self.run.is_verified);
+        let mut event = Event { header: *header, body_bytes, name, class, is_verified, ..Event::default() };
+        let mut postponed = None;
         match (header.kind, parse_body(body)) {
             (kind::NOTE, _) => self.decode_note(&mut event, body),
             (kind::LOSS_BEGINS, _) => {
@@ -84,11 +78,39 @@ impl Decoder {
                 event.details.put("count", 0);
                 event.details.put("begins", true);
             }
-            (_, Some((outcome, fields))) => self.decode_probe_event(&mut event, outcome, fields),
-            (_, None) => event.details.put("kind", header.kind),
+            (kind, Some((outcome, fields))) => {
+                let sides = self.resolve(&mut event, outcome, fields);
+                match calls::by_kind(kind) {
+                    Some(_) => (event.ret, postponed) = (outcome.ret, Some((sides, fields))),
+                    None => self.describe(&mut event, sides, fields),
+                }
+            }
+            (_, None) => {
+                (event.name, event.class) = ("unknown", None);
+                event.details.put("kind", header.kind);
+            }
         }
         event.time = (header.time as i64).wrapping_add(self.clock_offset);
-        event
+        match (ask(&self.run, &event), postponed) {
+            (Interest::None, _) => return None,
+            (Interest::Details, Some((sides, fields))) => self.describe(&mut event, sides, fields),
+            _ => {}
+        }
+        Some(event)
+    }
+
+    /// What a record with a wrong tag claims. It changes nothing about the events around it.
+    fn decode_rejected(
+        &self,
+        header: &Header,
+        body: &[u8],
+        ask: impl FnOnce(&RunIdentity, &Event) -> Interest,
+    ) -> Option<Event> {
+        let mut alone = Self { clock_offset: self.clock_offset, ..Self::default() };
+        if let Some(process) = self.processes.of_thread(header) {
+            alone.processes.borrow_thread(header, &process);
+        }
+        alone.decode(header, body, ask)
     }
 
     fn decode_note(&mut self, event: &mut Event, body: &[u8]) {
@@ -115,22 +137,40 @@ impl Decoder {
         event.details.put("note", serde_json::from_slice(body).unwrap_or(Value::Null));
     }
 
-    fn decode_probe_event(&mut self, event: &mut Event, outcome: Outcome, fields: Fields) {
+    /// Finds the event's thread and files, and remembers what it says of them for later events.
+    #[inline]
+    fn resolve<'a>(&mut self, event: &mut Event, outcome: Outcome, fields: Fields<'a>) -> Sides<'a> {
         let header = event.header;
         if matches!(header.kind, kind::CONTEXT | kind::PROCESS) {
             self.processes.describe(&header, fields);
         }
         event.has_actor = true;
         event.process = self.processes.of_thread(&header);
-        event.name = name_of(header.kind);
         event.is_internal = matches!(header.kind, kind::CONTEXT | kind::MORE_ARGV);
+        // A count of repeats is sealed when the next call returns, so it says nothing of when that began.
+        if let Some(process) =
+            event.process.as_ref().filter(|_| !event.is_internal && fields.get(Field::Count).is_none())
+        {
+            event.began_after = process.last_time.replace(header.time);
+        }
 
-        let details = &mut event.details;
+        let (first, second) = fields.split_at(Field::SecondFile);
+        let second = second.and_then(|(marker, fields)| Some((parse_body(marker.bytes)?.0, fields)));
+        event.files[0] = self.files.resolve(outcome, first);
+        event.files[1] = second.and_then(|(outcome, fields)| self.files.resolve(outcome, fields));
+        [Some((outcome, first)), second]
+    }
+
+    fn describe(&mut self, event: &mut Event, sides: Sides, fields: Fields) {
+        event.details = Details::with_room();
+        let (header, details) = (event.header, &mut event.details);
         if let Some(opcode) = fields.number(Field::UringOp) {
             details.put("op", uring::op_name(opcode).map_or_else(|| format!("op_{opcode}"), str::to_owned));
         }
-        let sends = event.name != "connect" && details.get("op").is_none_or(|op| op != "connect");
-        let marks = self.put_files(details, outcome, fields, sends);
+        let sends = event.name != "connect" && details.text("op") != Some("connect");
+        for ((side, file), keys) in sides.into_iter().zip(&event.files).zip([&FIRST, &SECOND]) {
+            side.into_iter().for_each(|side| put_file(details, keys, side, file.as_deref(), sends));
+        }
         match header.kind {
             kind::CONTEXT | kind::OPEN_FILE | kind::MODULE_LOAD | kind::URING_OP => {}
             kind::MORE_ARGV => {
@@ -150,7 +190,7 @@ impl Decoder {
                 self.more_argv.remove(&{ header.tid });
             }
             kind::AUTH => put_auth(details, fields, event.process.as_deref()),
-            kind if calls::by_kind(kind).is_some() => details.put("ret", outcome.ret),
+            kind if calls::by_kind(kind).is_some() => details.put("ret", event.ret),
             kind => details.put("kind", kind),
         }
         self.put_arguments(details, fields);
@@ -162,23 +202,14 @@ impl Decoder {
             details.mark_from_caller(field.name());
         }
         if !self.info.watches.is_empty() {
-            put_labels(details, &self.info.watches, header.kind, &marks);
+            put_labels(event, &self.info.watches);
         }
         if let Some(process) = event.process.as_ref().filter(|_| matches!(header.kind, kind::EXEC | kind::PROCESS)) {
-            details.put("ancestors", process.node.ancestors());
+            event.details.put("ancestors", process.node.ancestors());
         }
         if let Some(abi) = Abi::from_flags(header.flags) {
-            details.put("abi", abi.name());
+            event.details.put("abi", abi.name());
         }
-    }
-
-    fn put_files(&mut self, details: &mut Details, outcome: Outcome, fields: Fields, sends: bool) -> Marks {
-        let (first, second) = fields.split_at(Field::SecondFile);
-        let second = second.and_then(|(marker, fields)| Some((parse_body(marker.bytes)?.0, fields)));
-        [
-            self.files.put(details, &FIRST, outcome, first, sends),
-            second.and_then(|(outcome, fields)| self.files.put(details, &SECOND, outcome, fields, sends)),
-        ]
     }
 
     /// A process can rewrite its own command line, so this one counts as the caller's.
@@ -219,21 +250,5 @@ impl Decoder {
                 (_, Encoding::Path | Encoding::Address | Encoding::Other) => {}
             }
         }
-    }
-}
-
-fn name_of(kind: u16) -> &'static str {
-    match kind {
-        kind::CONTEXT => "context",
-        kind::EXEC => "exec",
-        kind::FORK => "fork",
-        kind::EXIT => "exit",
-        kind::MORE_ARGV => "more_argv",
-        kind::PROCESS => "process",
-        kind::OPEN_FILE => "open_file",
-        kind::AUTH => "auth",
-        kind::MODULE_LOAD => "module_load",
-        kind::URING_OP => "io_uring_op",
-        kind => calls::by_kind(kind).map_or("unknown", |call| call.name),
     }
 }

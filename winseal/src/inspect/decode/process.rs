@@ -1,6 +1,6 @@
 //! Who an event's thread is, from the contexts that the probes sealed.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -8,13 +8,14 @@ use serde_json::{Map, Value};
 use winseal_common::fields::{Field, marks};
 use winseal_common::record::Header;
 
-use crate::inspect::decode::Details;
 use crate::inspect::decode::container::{Container, Containers};
 use crate::inspect::decode::file::is_memfd;
 use crate::inspect::decode::lineage::{Lineage, Node};
 use crate::inspect::decode::recent::Recent;
+use crate::inspect::decode::{Datum, Details};
 use crate::proto::container::container_of;
 use crate::proto::event::{FieldValue, Fields};
+use crate::proto::note::ContainerNames;
 use crate::proto::sha256;
 use crate::proto::text::escape;
 
@@ -30,8 +31,19 @@ pub struct Process {
     pub details: Details,
     /// The details as a printer has formatted them, since many events share them.
     pub formatted: OnceCell<Vec<u8>>,
+    /// What a filter made of them, for the same reason.
+    pub is_selected: OnceCell<bool>,
+    pub node: Rc<Node>,
     pub(super) container: Option<Rc<Container>>,
-    pub(super) node: Rc<Node>,
+    /// Of the thread's latest event, on the probes' clock.
+    pub(super) last_time: Cell<u64>,
+}
+
+impl Process {
+    /// `None` outside a container, and until the log has named it.
+    pub fn container_names(&self) -> Option<&ContainerNames> {
+        self.container.as_ref()?.names()
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +66,15 @@ impl Processes {
         self.threads.get(&{ header.tid }).filter(|(pid, _)| *pid == header.pid).map(|(_, process)| process.clone())
     }
 
+    pub fn borrow_thread(&mut self, header: &Header, process: &Process) {
+        // Its own copy of the node, so that a forged exec or fork leaves the true one alone.
+        let node = self.lineage.process(process.node.pid, &process.node.id);
+        let (formatted, is_selected, last_time) = Default::default();
+        let (details, container) = (process.details.clone(), process.container.clone());
+        let copy = Process { details, formatted, is_selected, node, container, last_time };
+        self.threads.insert(header.tid, (header.pid, Rc::new(copy)));
+    }
+
     pub fn describe(&mut self, header: &Header, fields: Fields) {
         let number = |field| fields.number(field);
         let node = self.lineage.process(header.pid.into(), &self.id(header.pid.into(), number(Field::Start)));
@@ -63,7 +84,7 @@ impl Processes {
 
         let mut details = Details::default();
         details.put("ppid", ppid);
-        details.put("process", node.id.as_str());
+        details.put("process", node.id.clone());
         details.put("parent", parent);
         IDS.into_iter().for_each(|field| details.put(field.name(), number(field)));
         for field in [Field::Auid, Field::Session] {
@@ -74,7 +95,7 @@ impl Processes {
         if let Some(exe) = fields.get(Field::Exe) {
             node.executable.replace(executable(exe));
         }
-        details.put("exe", Value::Null);
+        details.put("exe", Datum::Null);
         node.executable.borrow().iter().for_each(|(name, value)| details.put(name, value.clone()));
         for text in [Field::Comm, Field::Tty].into_iter().filter_map(|field| fields.get(field)) {
             details.put(text.field.name(), escape(text.bytes));
@@ -83,17 +104,17 @@ impl Processes {
         let cgroup = fields.get(Field::Cgroup).map(FieldValue::path);
         details.put("cgroup", cgroup.as_deref().map(escape));
         let container = cgroup.as_deref().and_then(container_of).map(|container| {
-            details.put("container", container.id.as_str());
+            details.put("container", container.id.clone());
             container.pod_uid.into_iter().for_each(|uid| details.put("pod_uid", uid));
             self.containers.get(&container.id)
         });
         let namespaces =
             NAMESPACES.into_iter().filter_map(|field| Some((field.name().to_owned(), number(field)?.into())));
-        details.put("ns", namespaces.collect::<Map<_, _>>());
-        self.threads.insert(
-            header.tid,
-            (header.pid, Rc::new(Process { details, formatted: OnceCell::new(), container, node })),
-        );
+        details.put("ns", Value::Object(namespaces.collect::<Map<_, _>>()));
+        let last_time = self.of_thread(header).map_or(0, |known| known.last_time.get()).into();
+        let (formatted, is_selected) = Default::default();
+        let process = Process { details, formatted, is_selected, node, container, last_time };
+        self.threads.insert(header.tid, (header.pid, Rc::new(process)));
     }
 
     pub fn fork(&mut self, header: &Header, fields: Fields, details: &mut Details) {
@@ -103,7 +124,7 @@ impl Processes {
         details.put("child", child);
         if fields.get(Field::Thread).is_none() {
             let node = self.lineage.process(child, &self.id(child, fields.number(Field::ChildStart)));
-            details.put("child_process", node.id.as_str());
+            details.put("child_process", node.id.clone());
             if let Some(parent) = self.of_thread(header) {
                 let inherited = parent.node.executable.borrow().clone();
                 node.executable.replace(inherited);

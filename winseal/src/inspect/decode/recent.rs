@@ -1,8 +1,9 @@
 //! A map that remembers only the current segment and the one before, so that memory stays flat.
 
 use std::borrow::Borrow;
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use foldhash::{HashMap, HashMapExt};
 
 pub struct Recent<K, V> {
     current: HashMap<K, V>,

@@ -6,45 +6,77 @@ use std::io;
 use winseal_common::record::Header;
 
 use crate::inspect::decode::{Decoder, Event};
-use crate::inspect::{RunIdentity, Sink};
+use crate::inspect::{Extent, RunIdentity, Sink};
 
 const MAX_HELD_EVENTS: usize = 100_000;
 /// The agent gives up on a name well before this.
 const MAX_HOLD_NS: u64 = 15_000_000_000;
 
-/// Hands each decoded event to `take`.
-pub struct EventStream<F> {
-    take: F,
+/// Takes the decoded events of a log, run by run, in sealed order.
+pub trait Reader {
+    /// It sees every event, some before `take` has seen earlier ones, and syscalls without their details.
+    fn interest(&mut self, run: &RunIdentity, event: &Event) -> Interest;
+
+    fn take(&mut self, run: &RunIdentity, event: &Event) -> io::Result<()>;
+
+    fn wants_rejected(&self) -> bool {
+        false
+    }
+
+    fn end_run(&mut self, _run: &RunIdentity, _extent: &Extent) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Interest {
+    None,
+    /// As it is, which is far cheaper than with details.
+    Outline,
+    Details,
+}
+
+pub struct EventStream<'a, R> {
+    reader: &'a mut R,
     decoder: Decoder,
     held: VecDeque<Event>,
 }
 
-impl<F: FnMut(&RunIdentity, &Event) -> io::Result<()>> EventStream<F> {
-    pub fn new(take: F) -> Self {
-        Self { take, decoder: Decoder::default(), held: VecDeque::new() }
+impl Interest {
+    pub fn details_if(is_wanted: bool) -> Self {
+        if is_wanted { Self::Details } else { Self::None }
+    }
+}
+
+impl<'a, R: Reader> EventStream<'a, R> {
+    pub fn new(reader: &'a mut R) -> Self {
+        Self { reader, decoder: Decoder::default(), held: VecDeque::new() }
     }
 
     fn release(&mut self, now: u64, most_held: usize) -> io::Result<()> {
         loop {
             let is_crowded = self.held.len() > most_held;
             let is_due = |event: &mut Event| {
-                let container = event.process.as_ref().and_then(|process| process.container.as_ref());
-                is_crowded
-                    || container.is_none_or(|container| container.is_settled())
-                    || now.saturating_sub(event.header.time) > MAX_HOLD_NS
+                is_crowded || is_named(event) || now.saturating_sub(event.header.time) > MAX_HOLD_NS
             };
             let Some(mut event) = self.held.pop_front_if(is_due) else {
                 return Ok(());
             };
-            if let Some(container) = event.process.as_ref().and_then(|process| process.container.as_ref()) {
-                container.put_names(&mut event.details, event.header.seq);
-            }
-            (self.take)(&self.decoder.run, &event)?;
+            self.hand_on(&mut event)?;
         }
+    }
+
+    #[inline]
+    fn hand_on(&mut self, event: &mut Event) -> io::Result<()> {
+        let container = event.process.as_ref().and_then(|process| process.container.as_ref());
+        if let Some(container) = container.filter(|_| event.details.iter().next().is_some()) {
+            container.put_names(&mut event.details, event.header.seq);
+        }
+        self.reader.take(&self.decoder.run, event)
     }
 }
 
-impl<F: FnMut(&RunIdentity, &Event) -> io::Result<()>> Sink for EventStream<F> {
+impl<R: Reader> Sink for EventStream<'_, R> {
     fn begin_run(&mut self, run: RunIdentity) {
         self.decoder = Decoder::new(run);
     }
@@ -54,11 +86,36 @@ impl<F: FnMut(&RunIdentity, &Event) -> io::Result<()>> Sink for EventStream<F> {
     }
 
     fn event(&mut self, header: &Header, body: &[u8], received: Option<i64>) -> io::Result<()> {
-        self.held.push_back(Event { received, ..self.decoder.decode(header, body) });
-        self.release(header.time, MAX_HELD_EVENTS)
+        if let Some(event) = &mut self.decoder.decode(header, body, |run, event| self.reader.interest(run, event)) {
+            event.received = received;
+            if self.held.is_empty() && is_named(event) {
+                return self.hand_on(event);
+            }
+            self.held.push_back(std::mem::take(event));
+        }
+        if self.held.is_empty() { Ok(()) } else { self.release(header.time, MAX_HELD_EVENTS) }
     }
 
-    fn end_run(&mut self) -> io::Result<()> {
-        self.release(0, 0)
+    fn rejected(&mut self, header: &Header, body: &[u8]) -> io::Result<()> {
+        if self.reader.wants_rejected() {
+            let ask = |_: &_, event: &Event| self.reader.interest(&self.decoder.run, event);
+            self.held.extend(self.decoder.decode_rejected(header, body, ask));
+        }
+        self.release(0, MAX_HELD_EVENTS)
     }
+
+    fn end_run(&mut self, mut extent: Extent) -> io::Result<()> {
+        if extent.goes_on {
+            let withheld = self.held.drain(..).map(|event| event.header.seq).min().unwrap_or(u64::MAX);
+            extent.whole_segments.retain(|(_, end)| *end <= withheld);
+        }
+        self.release(0, 0)?;
+        self.reader.end_run(&self.decoder.run, &extent)
+    }
+}
+
+#[inline]
+fn is_named(event: &Event) -> bool {
+    let container = event.process.as_ref().and_then(|process| process.container.as_ref());
+    container.is_none_or(|container| container.is_settled())
 }

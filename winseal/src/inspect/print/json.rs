@@ -6,38 +6,82 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
 use crate::inspect::RunIdentity;
-use crate::inspect::decode::{Details, Event};
+use crate::inspect::decode::{Datum, Details, Event};
+use crate::inspect::report::FindingReport;
+use crate::proto::Digest;
 use crate::proto::text::{is_unsafe_to_print, rfc3339};
 
-pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result<()> {
-    let (lane, seq, pid, tid) = (event.header.lane, event.header.seq, event.header.pid, event.header.tid);
-    let run_id = u64::from_be_bytes(*run.digest.first_chunk().expect("a digest is longer"));
-    // A host's name and an event's need no escaping.
-    write!(
-        line,
-        r#"{{"id":"{run_id:016x}-{lane}-{seq}","host":"{}","run":{},"lane":{lane},"seq":{seq}"#,
-        run.host, run.run
-    )?;
-    write!(line, r#","time":"{}","event":"{}""#, rfc3339(event.time), event.name)?;
-    if let Some(received) = event.received {
-        write!(line, r#","received":"{}""#, rfc3339(received))?;
+const SECOND: i64 = 1_000_000_000;
+
+/// It keeps the text of what changes seldom, since formatting is most of the time of an export.
+#[derive(Default)]
+pub struct Writer {
+    run: Option<Digest>,
+    before_number: String,
+    after_number: String,
+    time: Clock,
+    received: Clock,
+}
+
+#[derive(Default)]
+struct Clock {
+    second: Option<i64>,
+    text: String,
+}
+
+impl Writer {
+    pub fn write(&mut self, line: &mut Vec<u8>, run: &RunIdentity, event: &Event) {
+        let (lane, seq) = (event.header.lane, event.header.seq);
+        if self.run.replace(run.digest) != Some(run.digest) {
+            // A host's name and an event's need no escaping.
+            self.before_number = format!(r#"{{"id":"{}-"#, run.id());
+            self.after_number = format!(r#"","host":"{}","run":{},"lane":"#, run.host, run.run);
+        }
+        push_number(line, self.before_number.as_bytes(), lane);
+        push_number(line, b"-", seq);
+        push_number(line, self.after_number.as_bytes(), lane);
+        push_number(line, br#","seq":"#, seq);
+        self.time.push(line, br#","time":""#, event.time);
+        [br#","event":""#, event.name.as_bytes(), b"\""].iter().for_each(|piece| line.extend_from_slice(piece));
+        event.received.iter().for_each(|received| self.received.push(line, br#","received":""#, *received));
+        if !event.is_verified {
+            line.extend(br#","verified":false"#);
+        }
+        push_members(line, &event.details);
+        if event.has_actor {
+            push_number(line, br#","pid":"#, event.header.pid);
+            push_number(line, br#","tid":"#, event.header.tid);
+        }
+        if let Some(process) = &event.process {
+            line.extend_from_slice(process.formatted.get_or_init(|| {
+                let mut members = Vec::new();
+                push_members(&mut members, &process.details);
+                members
+            }));
+        }
+        line.push(b'}');
     }
-    if !run.is_verified {
-        line.extend(br#","verified":false"#);
+}
+
+impl Clock {
+    fn push(&mut self, line: &mut Vec<u8>, before: &[u8], time: i64) {
+        let second = Some(time.div_euclid(SECOND));
+        if std::mem::replace(&mut self.second, second) != second {
+            self.text = rfc3339(time);
+            self.text.truncate(self.text.len() - "123456789Z".len());
+        }
+        let mut digits = itoa::Buffer::new();
+        let fraction = &digits.format(SECOND + time.rem_euclid(SECOND))[1..];
+        [before, self.text.as_bytes(), fraction.as_bytes(), b"Z\""]
+            .iter()
+            .for_each(|piece| line.extend_from_slice(piece));
     }
-    write_members(line, &event.details)?;
-    if event.has_actor {
-        write!(line, r#","pid":{pid},"tid":{tid}"#)?;
-    }
-    if let Some(process) = &event.process {
-        line.extend(process.formatted.get_or_init(|| {
-            let mut members = Vec::new();
-            write_members(&mut members, &process.details).expect("writing to memory cannot fail");
-            members
-        }));
-    }
-    line.push(b'}');
-    Ok(())
+}
+
+pub fn finding(finding: &FindingReport) -> String {
+    let mut object = serde_json::json!(finding);
+    object["event"] = "finding".into();
+    to_safe_json(&object)
 }
 
 pub fn to_safe_json(value: &impl Serialize) -> String {
@@ -46,12 +90,34 @@ pub fn to_safe_json(value: &impl Serialize) -> String {
     String::from_utf8(bytes).expect("JSON is UTF-8")
 }
 
-fn write_members(line: &mut Vec<u8>, details: &Details) -> io::Result<()> {
+#[inline]
+fn push_number(line: &mut Vec<u8>, before: &[u8], number: impl itoa::Integer) {
+    line.extend_from_slice(before);
+    line.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
+fn push_members(line: &mut Vec<u8>, details: &Details) {
+    let is_plain = |text: &str| {
+        text.bytes().fold(true, |all, byte| all & (b' '..0x7f).contains(&byte) & (byte != b'"') & (byte != b'\\'))
+    };
     for (name, value) in details.iter() {
-        write!(line, r#","{name}":"#)?;
-        value.serialize(&mut Serializer::with_formatter(&mut *line, TerminalSafe))?;
+        line.extend_from_slice(b",\"");
+        line.extend_from_slice(name.as_bytes());
+        match (value, value.as_str()) {
+            (Datum::Signed(number), _) => push_number(line, b"\":", *number),
+            (Datum::Unsigned(number), _) => push_number(line, b"\":", *number),
+            (_, Some(text)) if is_plain(text) => {
+                line.extend_from_slice(b"\":\"");
+                line.extend_from_slice(text.as_bytes());
+                line.push(b'"');
+            }
+            _ => {
+                line.extend_from_slice(b"\":");
+                let mut serializer = Serializer::with_formatter(&mut *line, TerminalSafe);
+                value.serialize(&mut serializer).expect("writing to memory cannot fail");
+            }
+        }
     }
-    Ok(())
 }
 
 /// JSON lets some control characters stand as they are. A terminal would obey them.

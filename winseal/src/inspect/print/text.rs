@@ -1,16 +1,27 @@
 //! `show --format text`.
 
-use std::fmt::Write as _;
-use std::io::{self, Write};
+use std::fmt::Write;
 
-use serde_json::Value;
+use anstyle::{AnsiColor, Style};
+use winseal_common::calls::Class;
 
 use crate::inspect::RunIdentity;
-use crate::inspect::decode::Event;
+use crate::inspect::decode::{Datum, Event};
+use crate::inspect::print::names::{error_of, name_of};
+use crate::inspect::print::to_safe_json;
+use crate::inspect::report::FindingReport;
 use crate::proto::text::{push_printable, rfc3339};
 
+const FAINT: Style = Style::new().dimmed();
+const ALARM: Style = AnsiColor::Red.on_default().bold();
+
 /// Left to the JSON format, to keep lines short.
-const LEFT_OUT: [&str; 14] = [
+const LEFT_OUT: [&str; 19] = [
+    "container_name",
+    "pod",
+    "namespace",
+    "labels",
+    "from_caller",
     "ancestors",
     "names_late",
     "message",
@@ -28,60 +39,94 @@ const LEFT_OUT: [&str; 14] = [
 ];
 const NATIVE_ABIS: [&str; 2] = ["x86_64", "aarch64"];
 
-pub fn write(line: &mut Vec<u8>, run: &RunIdentity, event: &Event) -> io::Result<()> {
-    let mut text = format!("{} {} {}:{} ", rfc3339(event.time), run.host, run.run, { event.header.seq });
-    if !run.is_verified {
-        text.push_str("(unverified) ");
+struct Line {
+    text: String,
+    has_colour: bool,
+}
+
+pub fn line(run: &RunIdentity, event: &Event, has_colour: bool) -> String {
+    let mut line = Line { text: String::with_capacity(256), has_colour };
+    line.push(FAINT, &format!("{} {} {}:{} ", rfc3339(event.time), run.host, run.run, { event.header.seq }));
+    if !event.is_verified {
+        line.push(ALARM, "(unverified) ");
     }
     if event.has_actor {
-        let of_process = |name| event.process.as_ref().and_then(|process| process.details.get(name));
-        push_value(&mut text, of_process("comm").unwrap_or(&"?".into()));
-        write!(text, "[{}] uid={} ", { event.header.pid }, of_process("uid").unwrap_or(&Value::Null)).ok();
+        let process = event.of_process();
+        let actor = format!("{}[{}]", quoted(process.text("comm").unwrap_or("?")), { event.header.pid });
+        line.push(AnsiColor::Cyan.on_default(), &actor);
+        let [uid, euid] = ["uid", "euid"].map(|name| process.number(name));
+        uid.iter().for_each(|uid| line.field("uid", Style::new(), &uid.to_string()));
+        euid.iter().filter(|_| euid != uid).for_each(|euid| line.field("euid", Style::new(), &euid.to_string()));
+        event.container().iter().for_each(|container| line.field("in", Style::new(), &quoted(container)));
+        line.text.push(' ');
     }
-    text.push_str(event.name);
-    for (name, value) in event.details.iter().filter(|(name, _)| !LEFT_OUT.contains(name)) {
-        match (name, value.as_u64()) {
-            ("abi", _) if NATIVE_ABIS.iter().any(|native| value == native) => {}
-            ("mode", Some(mode)) => drop(write!(text, " mode={mode:04o}")),
-            ("flags" | "prot" | "address", Some(bits)) => drop(write!(text, " {name}={bits:#x}")),
-            _ => {
-                write!(text, " {name}=").ok();
-                push_value(&mut text, value);
-            }
-        }
+    line.push(style_of(event), event.name);
+    for (name, value) in event.details.iter().filter(|(name, value)| is_worth_showing(event, name, value)) {
+        let is_subject = matches!(name, "path" | "new_path" | "remote" | "argv" | "label");
+        let text =
+            value.as_i64().and_then(|number| name_of(event, name, number as u64)).unwrap_or_else(|| shown(value));
+        line.field(name, if is_subject { AnsiColor::Green.on_default() } else { Style::new() }, &text);
     }
-    match event.details.get("ret").and_then(Value::as_i64) {
-        Some(ret @ -4095..0) => match syscalls::Errno::new(-ret as i32).name() {
-            Some(name) => write!(line, "{text} = -1 {name}"),
-            None => write!(line, "{text} = {ret}"),
-        },
-        Some(address) if event.name == "mmap" => write!(line, "{text} = {address:#x}"),
-        Some(ret) => write!(line, "{text} = {ret}"),
-        None => write!(line, "{text}"),
+    match (event.details.number("ret"), error_of(event.ret).filter(|_| event.has_failed())) {
+        (_, Some((name, meaning))) => line.push(AnsiColor::Red.on_default(), &format!(" = -1 {name} ({meaning})")),
+        (Some(address), _) if event.name == "mmap" => line.text += &format!(" = {address:#x}"),
+        (Some(ret), _) => line.text += &format!(" = {ret}"),
+        (None, _) => {}
+    }
+    line.text
+}
+
+pub fn finding(finding: &FindingReport, has_colour: bool) -> String {
+    let mut line = Line { text: String::new(), has_colour };
+    line.push(ALARM, &format!("finding {}: {finding}", finding.id));
+    line.text
+}
+
+impl Line {
+    fn push(&mut self, style: Style, text: &str) {
+        let style = if self.has_colour { style } else { Style::new() };
+        write!(self.text, "{style}{text}{style:#}").expect("writing to a string cannot fail");
+    }
+
+    fn field(&mut self, name: &str, style: Style, value: &str) {
+        self.push(FAINT, &format!(" {name}="));
+        self.push(style, value);
     }
 }
 
-fn push_value(text: &mut String, value: &Value) {
-    match value {
-        Value::String(string) => push_string(text, string),
-        Value::Array(items) => {
-            text.push('[');
-            for (position, item) in items.iter().enumerate() {
-                text.push_str(if position > 0 { ", " } else { "" });
-                push_value(text, item);
-            }
-            text.push(']');
+fn style_of(event: &Event) -> Style {
+    match event.class {
+        None if event.name == "lost" => ALARM,
+        Some(Class::Credential | Class::Control | Class::Kernel | Class::Namespace | Class::Auth | Class::Clock) => {
+            AnsiColor::Magenta.on_default().bold()
         }
-        other => push_printable(text, &other.to_string()),
+        Some(Class::Process) => AnsiColor::Yellow.on_default().bold(),
+        _ => Style::new().bold(),
+    }
+}
+
+fn is_worth_showing(event: &Event, name: &str, value: &Datum) -> bool {
+    match name {
+        "abi" => !value.as_str().is_some_and(|abi| NATIVE_ABIS.contains(&abi)),
+        "mode" if event.class == Some(Class::Open) => value.as_i64() != Some(0),
+        _ => !LEFT_OUT.contains(&name),
+    }
+}
+
+fn shown(value: &Datum) -> String {
+    match (value, value.as_str()) {
+        (_, Some(text)) => quoted(text),
+        (Datum::List(items), _) => format!("[{}]", items.iter().map(shown).collect::<Vec<_>>().join(", ")),
+        _ => to_safe_json(value),
     }
 }
 
 /// Quoted unless it is plain, so that a name cannot pass for further fields.
-fn push_string(text: &mut String, string: &str) {
+fn quoted(string: &str) -> String {
     if !string.is_empty() && string.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:@%~".contains(&byte)) {
-        return text.push_str(string);
+        return string.to_owned();
     }
-    text.push('"');
-    push_printable(text, &string.replace('"', "\\\""));
-    text.push('"');
+    let mut text = "\"".to_owned();
+    push_printable(&mut text, &string.replace('"', "\\\""));
+    text + "\""
 }

@@ -1,0 +1,99 @@
+//! `show --follow`.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use winseal_tests::{Agent, Events, Scratch, Server, Service, wait_until, words};
+
+/// Appends to the file `feed`.
+fn follow(scratch: &Scratch, folder: &str, options: &[&str]) -> Service {
+    let mut command = scratch.winseal(&["show", folder, "--follow", "--format", "json", "--cursor-file", "cursor"]);
+    let output = File::options().create(true).append(true).open(scratch.path("feed")).unwrap();
+    Service::spawn(command.args(options).stdout(output), scratch.path("feed.err"))
+}
+
+fn wait_for(scratch: &Scratch, feed: &mut Service, text: &str) {
+    wait_until(&format!("the feed has {text}"), || {
+        assert!(!feed.has_ended(), "{}", feed.messages());
+        scratch.read("feed").contains(text)
+    });
+}
+
+/// A kill can cut a line short.
+fn fed(scratch: &Scratch) -> Vec<Value> {
+    let text = scratch.read("feed");
+    text.lines().filter_map(|line| serde_json::from_str(&line[line.rfind("{\"id\":").unwrap_or(0)..]).ok()).collect()
+}
+
+fn ids<'a>(events: impl IntoIterator<Item = &'a Value>) -> Vec<String> {
+    let mut ids: Vec<String> =
+        events.into_iter().filter(|event| event["event"] != "finding").map(|event| event["id"].to_string()).collect();
+    ids.sort();
+    ids
+}
+
+fn busy_until(marker: &str) -> impl FnOnce() {
+    move || {
+        (0..12_000).for_each(|_| drop(File::open("/dev/null")));
+        drop(File::open(marker));
+    }
+}
+
+#[test]
+fn it_picks_up_segments_and_hosts_and_skips_nothing_across_a_stop_and_a_kill() {
+    let scratch = Scratch::default();
+    let server = Server::start(&scratch);
+    let (remote, key) = (server.agent_options(), ["--key", "auditor.key", "--server-key", "host.pub"]);
+    let mut feed = follow(&scratch, "store", &key);
+    let agent = Agent::start(&scratch, &words(&remote, &["--segment-size", "256KiB"]));
+    for marker in ["/first", "/second"] {
+        agent.run(busy_until(marker));
+        wait_for(&scratch, &mut feed, marker);
+        feed.stop_with(Signal::TERM);
+        feed = follow(&scratch, "store", &key);
+    }
+    let so_far = ids(&fed(&scratch));
+    assert_eq!(so_far.len(), so_far.iter().collect::<BTreeSet<_>>().len(), "a clean stop repeats nothing");
+
+    let length = scratch.read("feed").len();
+    agent.run(busy_until("/third"));
+    wait_until("it is printing", || scratch.path("feed").metadata().unwrap().len() > length as u64);
+    feed.kill();
+    agent.stop();
+    feed = follow(&scratch, "store", &key);
+    let other = ["run", "--dir", "other", "--name", "web-2", "--auditor", &scratch.auditor];
+    scratch.run(&[&other[..], &words(&remote, &["--", "ls", "/fourth"])].concat());
+    let all = scratch.log("store").events();
+    wait_for(&scratch, &mut feed, all.last().unwrap()["id"].as_str().unwrap());
+    feed.stop_with(Signal::TERM);
+
+    let fed = fed(&scratch);
+    assert!(scratch.log("store").segments().len() > 3 && fed.iter().all(|event| event["event"] != "finding"));
+    assert!(ids(&fed).into_iter().collect::<BTreeSet<_>>() == ids(all.iter()).into_iter().collect());
+    assert!(fed.iter().all(|event| event["exe"].is_string()), "reading from the middle loses no context");
+    scratch.write("notes", "not a cursor");
+    scratch.log("store").run("show", &["--follow", "--cursor-file", "notes"]).refusal(&["would be overwritten"]);
+}
+
+#[test]
+fn a_readers_key_gets_findings_in_the_stream_and_a_segment_that_comes_late() {
+    let scratch = Scratch::default();
+    let reader = scratch.run(&["keygen", "--out", "reader.key"]).success();
+    let script = "dd if=/dev/zero of=/dev/null bs=1 count=45000; touch marker";
+    scratch.record(&["--reader", &reader, "--segment-size", "256KiB"], script).success();
+    let (all, late) = (scratch.log("log").events(), scratch.log("log").segments().remove(1));
+    std::fs::rename(&late, scratch.path("late")).unwrap();
+
+    let mut feed = follow(&scratch, "log", &["--key", "reader.key"]);
+    wait_for(&scratch, &mut feed, r#""kind":"missing""#);
+    std::fs::rename(scratch.path("late"), &late).unwrap();
+    wait_until("the late events are out", || ids(&fed(&scratch)).len() >= all.len());
+    feed.signal(Signal::TERM);
+    assert_eq!(feed.wait().code(), Some(1));
+
+    let fed = Events::parse(&scratch.read("feed"));
+    assert!(ids(fed.iter()) == ids(all.iter()) && fed.like(&json!({"verified": false})).len() == all.len());
+    assert_eq!(fed.one(&json!({"event": "finding", "kind": "missing"}))["verdict"], "tampered");
+}

@@ -1,0 +1,105 @@
+//! The options that choose among a log's events.
+
+use winseal_common::calls::{CALLS, Class};
+
+use crate::cli::selection::class;
+use crate::inspect::address::AddressPattern;
+use crate::inspect::decode::OTHER_EVENTS;
+use crate::inspect::filter::{Filter, PathPattern, ProcessName};
+use crate::proto::period::Period;
+
+/// A call that succeeds appears under the first name, and one that fails under its own.
+const SYNONYMS: [&[&str]; 3] =
+    [&["exec", "execve", "execveat"], &["fork", "vfork", "clone", "clone3"], &["exit", "exit_group"]];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters (an event must pass each; repeat one to allow several values)")]
+#[group(id = "filters")]
+pub struct Args {
+    /// A syscall, or exec, fork, exit, auth or lost. `open` also finds `openat`, and so on
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = event_names)]
+    event: Vec<Names>,
+    /// A family of events, such as network, process or file
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = class)]
+    class: Vec<Class>,
+    /// A pid, as the host sees it
+    #[arg(long, value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// A process and its descendants: a pid, or the `process` of an event
+    #[arg(long, value_name = "PID|ID", value_delimiter = ',')]
+    process: Vec<ProcessName>,
+    /// The real or the effective user
+    #[arg(long, value_delimiter = ',', value_parser = user)]
+    uid: Vec<u32>,
+    /// The user who logged in, whoever they became
+    #[arg(long, value_name = "UID", value_delimiter = ',', value_parser = user)]
+    auid: Vec<u32>,
+    /// The process's executable, as for --path
+    #[arg(long, value_name = "GLOB")]
+    exe: Vec<PathPattern>,
+    /// A file, or a folder for all below it. It may have * and ?, and need not start at the root
+    #[arg(long, value_name = "GLOB")]
+    path: Vec<PathPattern>,
+    /// The peer: an address, ADDRESS:PORT, :PORT, a network such as 192.0.2.0/24, or a socket's path
+    #[arg(long, value_name = "ADDRESS")]
+    remote: Vec<AddressPattern>,
+    /// A container's name, with * and ?, or at least 6 digits of its id
+    #[arg(long, value_name = "NAME|ID", value_delimiter = ',')]
+    container: Vec<String>,
+    /// A pod's name, with * and ?
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    pod: Vec<String>,
+    /// A Kubernetes namespace, with * and ?
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    namespace: Vec<String>,
+    /// The label of a --watch
+    #[arg(long)]
+    label: Vec<String>,
+    /// Only calls and logins that failed
+    #[arg(long)]
+    failed: bool,
+}
+
+#[derive(Clone)]
+struct Names(Vec<&'static str>);
+
+impl Args {
+    pub fn filter(&self, period: Period) -> Filter {
+        Filter {
+            period,
+            events: self.event.iter().flat_map(|names| names.0.clone()).collect(),
+            classes: self.class.clone(),
+            pids: self.pid.clone(),
+            ancestors: self.process.clone(),
+            uids: self.uid.clone(),
+            auids: self.auid.clone(),
+            executables: self.exe.clone(),
+            paths: self.path.clone(),
+            remotes: self.remote.clone(),
+            containers: self.container.clone(),
+            pods: self.pod.clone(),
+            namespaces: self.namespace.clone(),
+            labels: self.label.clone(),
+            only_failed: self.failed,
+            ..Filter::default()
+        }
+    }
+}
+
+fn event_names(text: &str) -> Result<Names, &'static str> {
+    let wanted = text.trim().to_ascii_lowercase();
+    let all = CALLS.iter().map(|call| call.name).chain(OTHER_EVENTS.map(|(_, name, _)| name)).chain(["lost", "note"]);
+    let variants =
+        all.filter(|name| name.strip_prefix(&wanted).is_some_and(|rest| ["", "at", "at2", "4"].contains(&rest)));
+    let synonyms =
+        SYNONYMS.iter().filter(|names| names.contains(&wanted.as_str())).flat_map(|names| names.iter().copied());
+    let names: Vec<&str> = variants.chain(synonyms).collect();
+    (!names.is_empty()).then_some(Names(names)).ok_or("no such event is recorded; docs/events.md lists them")
+}
+
+fn user(text: &str) -> Result<u32, &'static str> {
+    match text.trim() {
+        "root" => Ok(0),
+        number => number.parse().map_err(|_| "give a number, since names differ from host to host"),
+    }
+}

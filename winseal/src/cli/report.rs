@@ -1,0 +1,42 @@
+//! `winseal report`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use tracing::info;
+
+use crate::cli::events::{EXIT_HELP, conclude, read};
+use crate::cli::{filters, progress, reading};
+use crate::inspect::Request;
+use crate::inspect::page::Page;
+use crate::store::{self, folders};
+
+#[derive(clap::Args)]
+#[command(after_help = format!("Filters narrow only the process tree. {EXIT_HELP}"))]
+pub struct Args {
+    #[command(flatten)]
+    log: reading::Args,
+    /// The page to write. It holds commands and their arguments in the clear
+    #[arg(long, short, value_name = "FILE.html")]
+    out: PathBuf,
+    #[command(flatten)]
+    filters: filters::Args,
+}
+
+pub fn run(args: &Args) -> Result<u8> {
+    let shown = args.out.display();
+    let start = folders::read_start(&args.out, 15).unwrap_or_default();
+    let is_replaceable = start.is_empty() || start.eq_ignore_ascii_case(b"<!doctype html>");
+    ensure!(
+        is_replaceable && !args.out.is_dir(),
+        "{shown} is not an HTML page, and would be overwritten; choose another path"
+    );
+    ensure!(std::path::absolute(&args.out)?.with_file_name("").is_dir(), "the folder of {shown} does not exist");
+
+    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
+    let mut page = Page::new(args.filters.filter(request.period));
+    let report = read(request, &mut page)?;
+    store::write_private(&args.out, page.render(&report, store::now()).as_bytes())?;
+    info!("wrote {shown}; the verdict is {}", report.verdict.name());
+    Ok(conclude(&report))
+}

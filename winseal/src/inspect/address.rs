@@ -1,0 +1,66 @@
+//! What a user may type to name the addresses of sockets.
+
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use ipnet::IpNet;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AddressPattern {
+    Inet {
+        network: Option<IpNet>,
+        port: Option<u16>,
+    },
+    /// A Unix socket's path, or `@` and its abstract name.
+    Name(String),
+}
+
+impl FromStr for AddressPattern {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let inet = |address: IpAddr, port| Self::Inet { network: Some(address.to_canonical().into()), port };
+        let name = text.starts_with(['/', '@']).then(|| Self::Name(text.to_owned()));
+        name.or_else(|| text.parse().ok().map(|both: SocketAddr| inet(both.ip(), Some(both.port()))))
+            .or_else(|| text.trim_matches(['[', ']']).parse().ok().map(|address| inet(address, None)))
+            .or_else(|| text.parse().ok().map(|network| Self::Inet { network: Some(network), port: None }))
+            .or_else(|| text.strip_prefix(':')?.parse().ok().map(|port| Self::Inet { network: None, port: Some(port) }))
+            .ok_or("write 192.0.2.1, 192.0.2.1:443, [2001:db8::1]:443, 192.0.2.0/24, :443 or a socket's path; the log has no host names")
+    }
+}
+
+impl AddressPattern {
+    /// Takes an address as events have it.
+    pub fn matches(&self, address: &str) -> bool {
+        match self {
+            Self::Name(name) => name == address,
+            Self::Inet { network, port } => address.parse().is_ok_and(|found: SocketAddr| {
+                network.is_none_or(|network| network.contains(&found.ip()))
+                    && port.is_none_or(|port| port == found.port())
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_of_writing_an_address_matches_it_and_no_neighbour() {
+        for (pattern, hit, miss) in [
+            ("192.0.2.1", "192.0.2.1:80", "192.0.2.10:80"),
+            ("192.0.2.1:80", "192.0.2.1:80", "192.0.2.1:8080"),
+            ("::ffff:192.0.2.1", "192.0.2.1:80", "[::1]:80"),
+            ("[2001:db8::1]", "[2001:db8::1]:80", "[2001:db8::2]:80"),
+            ("192.0.2.0/24", "192.0.2.9:1", "192.0.3.9:1"),
+            (":53", "[::1]:53", "/run/a:53"),
+            ("/run/a.sock", "/run/a.sock", "/run/a.sock2"),
+        ] {
+            let parsed: AddressPattern = pattern.parse().unwrap();
+            assert!(parsed.matches(hit) && !parsed.matches(miss), "{pattern}");
+        }
+        assert!("example.com".parse::<AddressPattern>().is_err());
+    }
+}

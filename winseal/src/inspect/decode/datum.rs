@@ -1,0 +1,69 @@
+//! One value of an event. Text is shared, since most events repeat that of an earlier one.
+
+use std::rc::Rc;
+
+use serde::Serialize;
+use serde_json::Value;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Datum {
+    #[default]
+    Null,
+    Flag(bool),
+    Signed(i64),
+    Unsigned(u64),
+    /// One of our own, which needs no escaping.
+    Word(&'static str),
+    Text(Rc<str>),
+    List(Vec<Self>),
+    Tree(Box<Value>),
+}
+
+impl Datum {
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::Word(word) => Some(word),
+            Self::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// The same bits, if it is unsigned.
+    pub fn as_i64(&self) -> Option<i64> {
+        match *self {
+            Self::Signed(number) => Some(number),
+            Self::Unsigned(number) => Some(number as i64),
+            _ => None,
+        }
+    }
+
+    pub fn items(&self) -> &[Self] {
+        if let Self::List(items) = self { items } else { &[] }
+    }
+}
+
+macro_rules! conversions {
+    ($($source:ty => $variant:ident),*) => {
+        $(impl From<$source> for Datum {
+            fn from(value: $source) -> Self {
+                Self::$variant(value.into())
+            }
+        })*
+    };
+}
+
+conversions!(bool => Flag, i32 => Signed, i64 => Signed, u16 => Unsigned, u32 => Unsigned, u64 => Unsigned);
+conversions!(&'static str => Word, String => Text, Rc<str> => Text, Value => Tree);
+
+impl<T: Into<Self>> From<Option<T>> for Datum {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+impl<T: Into<Self>> From<Vec<T>> for Datum {
+    fn from(items: Vec<T>) -> Self {
+        Self::List(items.into_iter().map(Into::into).collect())
+    }
+}

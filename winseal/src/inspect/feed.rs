@@ -1,0 +1,226 @@
+//! `show --follow`: reads a growing log in passes, and hands on each event and finding once.
+//!
+//! It remembers numbers and not a position, since a backlog arrives after later records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+use winseal_common::record::part_count;
+
+use crate::inspect::decode::{Event, EventStream, Interest, Reader};
+use crate::inspect::print::{Output, Printer, Search};
+use crate::inspect::report::{FindingReport, Report};
+use crate::inspect::scope::Seen;
+use crate::inspect::{Extent, Request, RunIdentity, verify};
+use crate::proto::Digest;
+use crate::proto::finding::{Kind, Verdict};
+use crate::store::replace_file;
+
+const CURSOR_VERSION: u32 = 1;
+/// A log that is being written looks incomplete for moments, as between two runs.
+const DOUBT_TIME: Duration = Duration::from_secs(5);
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+const EVENTS_A_CHECK: u64 = 1 << 14;
+
+/// What `--cursor-file` holds.
+#[derive(Default, Serialize, Deserialize)]
+struct Cursor {
+    winseal_cursor: u32,
+    /// As at the first start, since an age would move on while the feed is down.
+    since: Option<i64>,
+    /// By the digest of the opening, in hex.
+    runs: BTreeMap<String, RunCursor>,
+    findings: BTreeSet<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct RunCursor {
+    /// By lane, the numbers that were printed or filtered out.
+    numbers: BTreeMap<u8, RangeSet<u64>>,
+    whole_segments: RangeSet<u64>,
+    #[serde(skip)]
+    bytes: Option<u64>,
+}
+
+pub struct Feed<'a, W> {
+    search: Search<Printer<W>>,
+    cursor: Cursor,
+    cursor_file: Option<PathBuf>,
+    is_stopping: &'a AtomicBool,
+    /// The run at hand, by its digest and its key in the cursor.
+    run: (Digest, String),
+    /// Of this pass. They count only once the run's findings are out too.
+    extents: Vec<(RunIdentity, Vec<u64>, Option<u64>)>,
+    doubts: BTreeMap<String, Instant>,
+    events: u64,
+    is_saved: bool,
+    saved_at: Instant,
+    pub verdict: Verdict,
+}
+
+impl<'a, W: Write> Feed<'a, W> {
+    pub fn open(search: Search<Printer<W>>, cursor_file: Option<&Path>, is_stopping: &'a AtomicBool) -> Result<Self> {
+        let fresh = Cursor { winseal_cursor: CURSOR_VERSION, since: search.filter.period.since, ..Cursor::default() };
+        let cursor = cursor_file.map(read_cursor).transpose()?.flatten().unwrap_or(fresh);
+        let mut feed = Self {
+            search,
+            cursor,
+            cursor_file: cursor_file.map(Path::to_owned),
+            is_stopping,
+            run: Default::default(),
+            extents: Vec::new(),
+            doubts: BTreeMap::new(),
+            events: 0,
+            is_saved: false,
+            saved_at: Instant::now(),
+            verdict: Verdict::Intact,
+        };
+        feed.search.filter.period.since = feed.cursor.since;
+        feed.save()?;
+        Ok(feed)
+    }
+
+    /// Prints what is new. After an error, a further pass goes on where this one stopped.
+    pub fn pass(&mut self, request: &mut Request) -> Result<()> {
+        let seen = self.cursor.runs.iter().filter_map(|(digest, run)| {
+            let seen = Seen { whole_segments: run.whole_segments.clone(), bytes: run.bytes };
+            Some((hex::decode(digest).ok()?.try_into().ok()?, seen))
+        });
+        (request.seen, request.period.since) = (Some(seen.collect()), self.cursor.since);
+        self.extents.clear();
+        let checked = verify(request, Some(&mut EventStream::new(self))).map(|report| self.take_report(&report));
+        self.save()?;
+        checked
+    }
+
+    fn take_report(&mut self, report: &Report) {
+        let (mut doubts, mut unsettled) = (BTreeMap::new(), BTreeSet::new());
+        for finding in report.findings.iter().filter(|finding| finding.acknowledged.is_none()) {
+            let key = key_of(finding);
+            if self.cursor.findings.contains(&key) {
+                continue;
+            }
+            let since = self.doubts.get(&key).copied().unwrap_or_else(Instant::now);
+            if finding.verdict == Verdict::Incomplete && since.elapsed() < DOUBT_TIME {
+                doubts.insert(key, since);
+                unsettled.insert((finding.host.as_deref(), finding.run));
+            } else {
+                self.search.output.finding(finding);
+                self.cursor.findings.insert(key);
+                (self.verdict, self.is_saved) = (self.verdict.max(finding.verdict), false);
+            }
+        }
+        self.doubts = doubts;
+        for (run, whole_segments, bytes) in std::mem::take(&mut self.extents) {
+            if !unsettled.contains(&(Some(&run.host), Some(run.run))) {
+                let known = self.cursor_of(&run);
+                known.whole_segments.extend(
+                    whole_segments
+                        .iter()
+                        .map(|index| *index..index.saturating_add(1))
+                        .filter(|range| !range.is_empty()),
+                );
+                known.bytes = bytes;
+                self.is_saved &= whole_segments.is_empty();
+            }
+        }
+    }
+
+    /// The cursor moves only past what has been written out.
+    fn save(&mut self) -> io::Result<()> {
+        self.search.output.flush()?;
+        if let Some(path) = self.cursor_file.as_ref().filter(|_| !self.is_saved) {
+            replace_file(path, &serde_json::to_vec(&self.cursor)?)
+                .map_err(|error| io::Error::other(error.to_string()))?;
+        }
+        (self.is_saved, self.saved_at) = (true, Instant::now());
+        Ok(())
+    }
+
+    fn cursor_of(&mut self, run: &RunIdentity) -> &mut RunCursor {
+        if self.run.0 != run.digest || self.run.1.is_empty() {
+            self.run = (run.digest, hex::encode(run.digest));
+            self.cursor.runs.entry(self.run.1.clone()).or_default();
+        }
+        self.cursor.runs.get_mut(&self.run.1).expect("it was added with the key")
+    }
+
+    fn mark(&mut self, run: &RunIdentity, event: &Event) {
+        let seq = event.header.seq;
+        self.cursor_of(run)
+            .numbers
+            .entry(event.header.lane)
+            .or_default()
+            .insert(seq..seq + part_count(event.body_bytes) as u64);
+        self.is_saved = false;
+    }
+}
+
+impl<W: Write> Reader for Feed<'_, W> {
+    fn interest(&mut self, run: &RunIdentity, event: &Event) -> Interest {
+        if self
+            .cursor_of(run)
+            .numbers
+            .get(&event.header.lane)
+            .is_some_and(|known| known.contains(&{ event.header.seq }))
+        {
+            return Interest::None;
+        }
+        let interest = self.search.interest(run, event);
+        if interest == Interest::None {
+            self.mark(run, event);
+        }
+        interest
+    }
+
+    fn take(&mut self, run: &RunIdentity, event: &Event) -> io::Result<()> {
+        if self.is_stopping.load(Ordering::Relaxed) {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        self.search.take(run, event)?;
+        self.mark(run, event);
+        self.events += 1;
+        if self.events.is_multiple_of(EVENTS_A_CHECK) && self.saved_at.elapsed() > SAVE_INTERVAL {
+            self.save()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn end_run(&mut self, run: &RunIdentity, extent: &Extent) -> io::Result<()> {
+        let whole_segments = extent.whole_segments.iter().map(|(index, _)| *index).collect();
+        self.extents.push((run.clone(), whole_segments, (!extent.goes_on).then_some(extent.bytes)));
+        self.search.output.flush()
+    }
+}
+
+/// A finding is printed again if it grows or gets worse. A backlog changes with every pass.
+fn key_of(finding: &FindingReport) -> String {
+    match finding.kind {
+        Kind::Backlog => {
+            format!("backlog {} {}", finding.host.as_deref().unwrap_or_default(), finding.run.unwrap_or(0))
+        }
+        _ => format!("{} {} {}", finding.id, finding.verdict.name(), finding.last_seq.unwrap_or(0)),
+    }
+}
+
+fn read_cursor(path: &Path) -> Result<Option<Cursor>> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    if bytes.trim_ascii().is_empty() {
+        return Ok(None);
+    }
+    let wrong =
+        || format!("{} is not a cursor of this winseal, and would be overwritten; choose another path", path.display());
+    let cursor: Cursor = serde_json::from_slice(&bytes).ok().with_context(wrong)?;
+    ensure!(cursor.winseal_cursor == CURSOR_VERSION, wrong());
+    Ok(Some(cursor))
+}

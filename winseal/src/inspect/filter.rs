@@ -1,0 +1,188 @@
+//! Which events a reader asks for. Of each kind of condition that is given, one must hold.
+
+use std::rc::Rc;
+use std::str::FromStr;
+
+use foldhash::HashSet;
+use glob::Pattern;
+use winseal_common::calls::Class;
+
+use crate::inspect::address::AddressPattern;
+use crate::inspect::decode::{Event, File, Node, Process};
+use crate::proto::period::Period;
+use crate::proto::text::matches_any;
+
+/// A forged log can make a process its own ancestor.
+const MAX_ANCESTORS: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Filter {
+    pub period: Period,
+    pub with_internal: bool,
+    pub events: Vec<&'static str>,
+    pub classes: Vec<Class>,
+    pub pids: Vec<u32>,
+    pub ancestors: Vec<ProcessName>,
+    pub uids: Vec<u32>,
+    pub auids: Vec<u32>,
+    pub executables: Vec<PathPattern>,
+    pub paths: Vec<PathPattern>,
+    pub remotes: Vec<AddressPattern>,
+    pub containers: Vec<String>,
+    pub pods: Vec<String>,
+    pub namespaces: Vec<String>,
+    pub labels: Vec<String>,
+    pub only_failed: bool,
+    /// The processes found to descend from `ancestors`. A later run may not show that any more.
+    pub descendants: HashSet<Rc<str>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ProcessName {
+    /// Every process that has had it.
+    Pid(u32),
+    Id(String),
+}
+
+/// A glob that also covers what is below a matching folder. Without a leading slash it may start at any folder.
+#[derive(Clone, Debug)]
+pub struct PathPattern(Vec<Pattern>);
+
+impl Filter {
+    /// What can be told without a syscall's details, and before its container is named.
+    #[inline]
+    pub fn may_match(&mut self, event: &Event) -> bool {
+        let is_plain_match = |file: &Rc<File>| {
+            *file.is_selected.get_or_init(|| {
+                self.has_place([&*file.path].into_iter(), file.remote.as_deref().into_iter())
+                    && (self.labels.is_empty() || !file.watches.is_empty())
+            })
+        };
+        (self.with_internal || !event.is_internal)
+            && self.period.contains(event.time)
+            && any(&self.events, |name| *name == event.name)
+            && any(&self.classes, |class| Some(*class) == event.class)
+            && any(&self.pids, |pid| event.has_actor && *pid == event.header.pid)
+            && (!self.only_failed || event.has_failed() || event.name == "auth")
+            && (!self.names_places() || !event.is_plain() || event.files[0].as_ref().is_some_and(is_plain_match))
+            && (!self.names_processes() || event.process.as_ref().is_some_and(|process| self.may_have_process(process)))
+    }
+
+    /// The rest, for an event that passed [`Self::may_match`] and now has its details.
+    pub fn matches(&self, event: &Event) -> bool {
+        let details = &event.details;
+        let texts = |names: &'static [&str]| names.iter().filter_map(|name| details.text(name));
+        let labels = || details.text("label").into_iter().chain(details.texts("labels"));
+        self.has_place(
+            texts(&["path", "new_path", "filename"]),
+            texts(&["remote", "new_remote"]).chain(details.texts("remotes")),
+        ) && any(&self.labels, |wanted| labels().any(|label| label == wanted))
+            && (!self.only_failed
+                || event.has_failed()
+                || details.text("result").is_some_and(|result| result.starts_with("failed")))
+            && (!self.names_containers() || event.process.as_ref().is_some_and(|process| self.has_container(process)))
+    }
+
+    fn names_places(&self) -> bool {
+        self.paths.len() + self.remotes.len() + self.labels.len() > 0
+    }
+
+    fn names_containers(&self) -> bool {
+        self.containers.len() + self.pods.len() + self.namespaces.len() > 0
+    }
+
+    fn names_processes(&self) -> bool {
+        self.ancestors.len() + self.uids.len() + self.auids.len() + self.executables.len() > 0
+            || self.names_containers()
+    }
+
+    fn has_place<'a>(
+        &self,
+        mut paths: impl Iterator<Item = &'a str>,
+        mut remotes: impl Iterator<Item = &'a str>,
+    ) -> bool {
+        (self.paths.is_empty() || paths.any(|path| self.paths.iter().any(|pattern| pattern.matches(path))))
+            && (self.remotes.is_empty()
+                || remotes.any(|remote| self.remotes.iter().any(|pattern| pattern.matches(remote))))
+    }
+
+    fn may_have_process(&mut self, process: &Process) -> bool {
+        if let Some(is_selected) = process.is_selected.get() {
+            return *is_selected;
+        }
+        let details = &process.details;
+        let is_user = |name: &str, id: &u32| details.number(name) == Some((*id).into());
+        let is_selected = (self.ancestors.is_empty() || self.descends(&process.node))
+            && any(&self.uids, |uid| is_user("uid", uid) || is_user("euid", uid))
+            && any(&self.auids, |auid| is_user("auid", auid))
+            && any(&self.executables, |pattern| details.text("exe").is_some_and(|exe| pattern.matches(exe)));
+        let awaits_names = details.get("container").is_some() && process.container_names().is_none();
+        if is_selected && self.names_containers() && awaits_names {
+            return true;
+        }
+        *process.is_selected.get_or_init(|| is_selected && (!self.names_containers() || self.has_container(process)))
+    }
+
+    fn has_container(&self, process: &Process) -> bool {
+        let (id, names) = (process.details.text("container"), process.container_names());
+        let has = |patterns: &[String], name: Option<&String>| name.is_some_and(|name| matches_any(patterns, name));
+        let is_by_id =
+            || id.is_some_and(|id| self.containers.iter().any(|start| start.len() >= 6 && id.starts_with(start)));
+        (self.containers.is_empty() || has(&self.containers, names.and_then(|names| names.name.as_ref())) || is_by_id())
+            && (self.pods.is_empty() || has(&self.pods, names.and_then(|names| names.pod.as_ref())))
+            && (self.namespaces.is_empty() || has(&self.namespaces, names.and_then(|names| names.namespace.as_ref())))
+    }
+
+    fn descends(&mut self, node: &Rc<Node>) -> bool {
+        let mut line = std::iter::successors(Some(node.clone()), |node| node.parent()).take(MAX_ANCESTORS);
+        let descends = line.any(|node| {
+            self.descendants.contains(&node.id) || self.ancestors.iter().any(|name| name.names(node.pid, &node.id))
+        });
+        self.descendants.extend(descends.then(|| node.id.clone()));
+        descends
+    }
+}
+
+#[inline]
+fn any<T>(wanted: &[T], holds: impl FnMut(&T) -> bool) -> bool {
+    wanted.is_empty() || wanted.iter().any(holds)
+}
+
+impl ProcessName {
+    pub fn names(&self, pid: u64, id: &str) -> bool {
+        match self {
+            Self::Pid(wanted) => u64::from(*wanted) == pid,
+            Self::Id(wanted) => wanted == id,
+        }
+    }
+}
+
+impl FromStr for ProcessName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim() {
+            id if id.len() == 20 && hex::decode(id).is_ok() => Ok(Self::Id(id.to_ascii_lowercase())),
+            pid => pid.parse().map(Self::Pid).map_err(|_| "give a pid, or the 20 digits of an event's `process`"),
+        }
+    }
+}
+
+impl PathPattern {
+    pub fn matches(&self, path: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(path))
+    }
+}
+
+impl FromStr for PathPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let own = text.trim_end_matches('/');
+        let anchored = if text.starts_with(['/', '*']) { own.to_owned() } else { format!("*/{own}") };
+        // The last is for a name with brackets in it, such as a pipe's.
+        let forms = [format!("{anchored}/*"), anchored, Pattern::escape(text)];
+        let patterns = forms.iter().map(|form| Pattern::new(form)).collect::<Result<_, _>>();
+        patterns.map(Self).map_err(|error| format!("{}; write a literal [ as [[]", error.msg))
+    }
+}

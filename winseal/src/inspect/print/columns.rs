@@ -1,0 +1,91 @@
+//! The columns of CSV and Parquet. New ones go at the end.
+
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+use serde_json::{Map, json};
+
+use crate::inspect::RunIdentity;
+use crate::inspect::decode::{Datum, Event};
+use crate::inspect::print::names::error_of;
+use crate::inspect::print::to_safe_json;
+use crate::inspect::report::FindingReport;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Type {
+    Text,
+    Texts,
+    Signed,
+    Unsigned,
+    Flag,
+    /// Nanoseconds since 1970.
+    Time,
+}
+
+const GROUPS: [(Type, &str); 13] = [
+    (Type::Time, "time"),
+    (Type::Text, "host event comm exe path new_path remote local label error"),
+    (Type::Texts, "argv"),
+    (Type::Signed, "ret pid tid ppid uid euid gid egid auid session fd flags mode count bytes status signal"),
+    (Type::Text, "cwd tty file_type device"),
+    (Type::Unsigned, "inode capabilities"),
+    (Type::Text, "container container_name pod namespace pod_uid cgroup process parent child_process abi id"),
+    (Type::Signed, "run lane seq"),
+    (Type::Time, "received"),
+    (Type::Flag, "verified truncated"),
+    (Type::Texts, "from_caller"),
+    (Type::Signed, "suid fsuid sgid fsgid"),
+    (Type::Text, "ns more"),
+];
+
+pub static COLUMNS: LazyLock<Vec<(&str, Type)>> =
+    LazyLock::new(|| GROUPS.iter().flat_map(|(kind, names)| names.split(' ').map(|name| (name, *kind))).collect());
+
+static POSITIONS: LazyLock<HashMap<&str, usize>> =
+    LazyLock::new(|| COLUMNS.iter().enumerate().map(|(position, (name, _))| (*name, position)).collect());
+
+pub fn row(run: &RunIdentity, event: &Event) -> Vec<Datum> {
+    let header = event.header;
+    let own = [
+        ("time", event.time.into()),
+        ("host", run.host.clone().into()),
+        ("event", event.name.into()),
+        ("error", error_of(event.ret).filter(|_| event.has_failed()).map(|(name, _)| name).into()),
+        ("pid", event.has_actor.then_some(header.pid).into()),
+        ("tid", event.has_actor.then_some(header.tid).into()),
+        ("id", run.id_of(header.lane, header.seq).into()),
+        ("run", run.run.into()),
+        ("lane", u16::from(header.lane).into()),
+        ("seq", { header.seq }.into()),
+        ("received", event.received.into()),
+        ("verified", event.is_verified.into()),
+    ];
+    let details = event.details.iter().chain(event.of_process().iter());
+    arrange(details.map(|(name, value)| (name, value.clone())).chain(own))
+}
+
+pub fn finding_row(finding: &FindingReport) -> Vec<Datum> {
+    let own = [
+        ("time", finding.nanoseconds().into()),
+        ("host", finding.host.clone().into()),
+        ("event", "finding".into()),
+        ("id", finding.id.clone().into()),
+        ("run", finding.run.into()),
+        ("finding", json!(finding).into()),
+    ];
+    arrange(own.into_iter())
+}
+
+/// What has no column of its own goes into `more`, as a JSON object.
+fn arrange(values: impl Iterator<Item = (&'static str, Datum)>) -> Vec<Datum> {
+    let (mut row, mut more) = (vec![Datum::Null; COLUMNS.len()], Map::new());
+    for (name, value) in values {
+        match (POSITIONS.get(name), value) {
+            (Some(position), Datum::Tree(tree)) => row[*position] = to_safe_json(&tree).into(),
+            (Some(position), value) => row[*position] = value,
+            (None, value) => drop(more.insert(name.to_owned(), json!(value))),
+        }
+    }
+    row[POSITIONS["more"]] = (!more.is_empty()).then(|| to_safe_json(&more)).into();
+    row
+}
