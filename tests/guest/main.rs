@@ -1,5 +1,7 @@
 //! Tests that record a whole machine and change it. They run in order, in a guest of `cargo xtask vm`.
 
+mod held_execs;
+
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
@@ -20,12 +22,12 @@ fn record_host<'a>(scratch: &'a Scratch, options: &[&str]) -> Agent<'a> {
     Agent::spawn(scratch, Cgroup::default(), scratch.agent_command(options))
 }
 
-fn with_two_capabilities<'a>(scratch: &'a Scratch, options: &[&str]) -> Agent<'a> {
+fn with_two_capabilities(scratch: &Scratch, options: &[&str]) -> Command {
     let unlimited = scratch.agent_command(options);
     let mut limited = Command::new("/usr/bin/setpriv");
     limited.args(["--bounding-set", "-all,+bpf,+perfmon", "--inh-caps", "-all"]);
     limited.arg(unlimited.get_program()).args(unlimited.get_args()).current_dir(scratch.root());
-    Agent::spawn(scratch, Cgroup::default(), limited)
+    limited
 }
 
 fn count_writes(scratch: &Scratch, pid: u32) -> u64 {
@@ -156,7 +158,7 @@ fn e_two_capabilities_are_enough_with_no_tracefs_and_perf_events_forbidden() {
     let scratch = scratch();
     std::fs::write("/proc/sys/kernel/perf_event_paranoid", "4").unwrap();
     assert!(!std::fs::read_to_string("/proc/mounts").unwrap().contains("tracefs"));
-    let agent = with_two_capabilities(&scratch, &[]);
+    let agent = Agent::spawn(&scratch, Cgroup::default(), with_two_capabilities(&scratch, &[]));
     assert!(
         std::fs::read_to_string(format!("/proc/{}/status", agent.pid())).unwrap().contains("CapEff:\t000000c000000000")
     );
@@ -171,16 +173,37 @@ fn f_pinned_probes_record_the_death_of_their_agent_and_whoever_gets_its_pid() {
     let scratch = scratch();
     let _pins = Mount::bpf(scratch.path("bpf"));
     let options = ["--pin", "bpf", "--preset", "provenance"];
-    let mut agent = with_two_capabilities(&scratch, &options);
+    let start = || Agent::spawn(&scratch, Cgroup::default(), with_two_capabilities(&scratch, &options));
+    let mut agent = start();
     let pid = agent.pid();
     agent.kill();
     wait_until("a process gets the agent's pid", || {
         std::fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
         agent.run(|| drop(File::create("marker"))) == pid
     });
-    let events = with_two_capabilities(&scratch, &options).finish().like(&json!({"run": 1, "pid": pid}));
+    let events = start().finish().like(&json!({"run": 1, "pid": pid}));
     events.one(&json!({"event": "openat", "path": scratch.text("marker")}));
     assert!(!events.like(&json!({"event": "exit", "signal": 9})).is_empty());
+}
+
+#[test]
+fn g_a_lane_for_each_cpu_takes_bounded_memory_and_covers_those_that_come_later() {
+    let scratch = scratch();
+    let set_online = |state| std::fs::write("/sys/devices/system/cpu/cpu3/online", state).unwrap();
+    set_online("0");
+    let agent = record_host(&scratch, &["--lanes", "per-cpu", "--tags", "block"]);
+    assert!(agent.map_bytes() < 128 << 20, "{}", agent.map_bytes());
+    set_online("1");
+    let pids = [0, 1, 2, 3].map(|cpu| {
+        agent.run(|| {
+            sys!(sched_setaffinity, 0, 8, [1u64 << cpu].as_ptr());
+            write_bytes(File::create("/dev/null").unwrap().as_fd(), 1000);
+        })
+    });
+    let events = agent.finish();
+    for (pid, lane) in pids.into_iter().zip([0, 1, 2, 0]) {
+        assert_eq!(events.like(&json!({"event": "write", "pid": pid, "path": "/dev/null", "lane": lane})).len(), 1000);
+    }
 }
 
 /// Last, since a lockdown lasts until the machine is restarted.

@@ -9,7 +9,8 @@ use aya::maps::{Array, Map, MapData};
 use rustix::process::Signal;
 use winseal::proto::ratchet::{LinkRatchet, tick_of};
 use winseal::store::age_keys::Identities;
-use winseal_common::maps::Control;
+use winseal_common::lanes::MAX_LANES;
+use winseal_common::maps::{Control, Counter};
 
 use crate::forge::Folder;
 use crate::workload::{self, Forked};
@@ -93,15 +94,19 @@ impl<'a> Agent<'a> {
     }
 
     /// Stops it with SIGSTOP, once its link key is from after `time` and all that it has sealed is written.
-    /// Returns the next number and the link key.
-    pub fn freeze_after(&self, time: i64) -> (u64, LinkRatchet) {
+    /// Returns each lane's next number and the link key.
+    pub fn freeze_after(&self, time: i64) -> (Vec<u64>, LinkRatchet) {
         let identities = Identities::read(&[self.scratch.path("auditor.key")]).unwrap();
         let link = || {
             let sector = std::fs::read(self.scratch.path("log/link.key")).unwrap();
             bytemuck::pod_read_unaligned::<LinkRatchet>(&sector[80..][..size_of::<LinkRatchet>()])
         };
         wait_until("the link key has moved on", || link().time() > tick_of(time));
-        let counter = || self.array::<[u64; size_of::<Control>() / 8]>("CONTROL").get(&0, 0).unwrap()[0];
+        let counters = || {
+            let words = self.array::<[u64; size_of::<Control>() / 8]>("CONTROL").get(&0, 0).unwrap();
+            let counters = words.into_iter().step_by(size_of::<Counter>() / 8).take(MAX_LANES);
+            counters.take_while(|next| *next > 0).collect::<Vec<_>>()
+        };
         wait_until("the agent is at rest", || {
             self.signal(Signal::CONT);
             std::thread::sleep(std::time::Duration::from_millis(100));
@@ -111,9 +116,9 @@ impl<'a> Agent<'a> {
                 || threads().map(|thread| std::fs::read_to_string(thread.path().join("stat")).unwrap_or_default());
             wait_until("the agent has stopped", || states().all(|state| state.contains(") T ")));
             let run = Folder::read(&self.scratch.path("log"), &identities).runs.pop().unwrap();
-            run.records().count() as u64 == counter()
+            run.records().count() as u64 == counters().iter().sum::<u64>()
         });
-        (counter(), link())
+        (counters(), link())
     }
 
     /// Stops the agent, and returns the events of its log, which must be intact.

@@ -17,7 +17,7 @@ use winseal::proto::ledger::{Absence, Circumstances, Ledger};
 use winseal::proto::listing::Listing;
 use winseal::proto::note::Note;
 use winseal::proto::opening::{Announcement, Head, Opening};
-use winseal::proto::pack::Unpacked;
+use winseal::proto::pack::{Tagging, Unpacked};
 use winseal::proto::period::Period;
 use winseal::proto::segment::{SegmentHeader, ends_with_end_mark, is_torn_write, scan_frames};
 use winseal::proto::ship::{Receiver, SendTask, Sender, Spooled, StoreTask};
@@ -56,8 +56,8 @@ pub fn segment(bytes: &[u8]) {
     Opening::parse(bytes).iter().for_each(|opening| assert_eq!(opening.encode(), bytes));
     Head::parse(bytes).iter().for_each(|head| assert_eq!(head.encode(), bytes));
     Announcement::read(&mut Reader(bytes)).ok();
-    for record in Unpacked::parse(bytes).unwrap_or_default().records() {
-        assert_eq!(record.body().len() + HEADER_BYTES, record.len);
+    for block in [Tagging::Record, Tagging::Block].into_iter().flat_map(|tagging| Unpacked::parse(bytes, tagging)) {
+        block.records().for_each(|record| assert_eq!(record.body().len() + HEADER_BYTES, record.len));
     }
 }
 
@@ -202,7 +202,7 @@ pub fn samples(vectors: &Path) -> Vec<(&'static str, Vec<u8>)> {
     let (run, mut samples) =
         (crate::forge::Folder::read(&recorded.join("host"), &identities).runs.remove(0), Vec::new());
     let header = run.segments[0].header(&run.opening, vec![1; 9]);
-    samples.extend(run.segments[0].blocks.iter().take(12).map(|block| ("segment", block.encode().1)));
+    samples.extend(run.segments[0].blocks.iter().take(12).map(|block| ("segment", block.encode(&run.opening).1)));
     let mut short = run.segments[0].clone();
     short.blocks = vec![crate::forge::Block::Raw(1, vec![1; 30]); 3];
     let encoded = header.encode();

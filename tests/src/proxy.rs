@@ -13,7 +13,7 @@ use crate::remote_options;
 #[derive(Default)]
 pub struct Proxy {
     pub port: u16,
-    delay: Duration,
+    delay: Mutex<Duration>,
     /// Each new connection passes on this many of the agent's bytes. With none, it also keeps the server's.
     pub allowance: AtomicU64,
     /// The most of the agent's bytes that were ever on their way at once.
@@ -35,7 +35,7 @@ impl Proxy {
     pub fn start(server_port: u16, delay: Duration) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let proxy = Arc::new(Self { port, delay, allowance: u64::MAX.into(), ..Self::default() });
+        let proxy = Arc::new(Self { port, delay: delay.into(), allowance: u64::MAX.into(), ..Self::default() });
         let shared = proxy.clone();
         spawn(move || {
             for agent in listener.incoming().flatten() {
@@ -49,6 +49,10 @@ impl Proxy {
 
     pub fn agent_options(&self) -> Vec<String> {
         remote_options(self.port)
+    }
+
+    pub fn set_delay(&self, delay: Duration) {
+        *self.delay.lock().unwrap() = delay;
     }
 
     pub fn connections(&self) -> usize {
@@ -89,7 +93,7 @@ impl Proxy {
             let mut buffer = vec![0; 64 << 10];
             while let Ok(len @ 1..) = (&reading.agent).read(&mut buffer) {
                 self.most_in_flight.fetch_max(reading.in_flight.fetch_add(len, SeqCst) + len, SeqCst);
-                queue.send((Instant::now() + self.delay, buffer[..len].to_vec())).ok();
+                queue.send((Instant::now() + *self.delay.lock().unwrap(), buffer[..len].to_vec())).ok();
             }
         });
         spawn(move || {

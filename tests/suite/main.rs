@@ -4,6 +4,7 @@ mod capture;
 mod command_line;
 mod investigate;
 mod loss;
+mod options;
 mod seal;
 mod ship;
 mod verify;

@@ -4,6 +4,7 @@
 
 pub mod calls;
 pub mod fields;
+pub mod lanes;
 pub mod mac;
 pub mod maps;
 pub mod offsets;

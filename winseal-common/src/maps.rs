@@ -2,13 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::record::{HEADER_BYTES, MAX_BODY_BYTES, MAX_PARTS, part_count};
+use crate::lanes::MAX_LANES;
+use crate::record::{HEADER_BYTES, MAX_BODY_BYTES, part_count};
 use crate::rules::Place;
-
-/// An epoch is 2^16 numbers, whose keys come from one seed.
-pub const EPOCH_BITS: u8 = 16;
-pub const EPOCHS_LOADED: u64 = 16;
-pub const KEY_SLOTS: usize = (EPOCHS_LOADED as usize) << EPOCH_BITS;
 
 /// A one-time key as it lies in the map. A spent key is all zeros.
 #[repr(C)]
@@ -35,19 +31,7 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// How far the counter must be from the limit before an event may take its numbers.
-    ///
-    /// Every cache can be between this check and its fetch-and-add, each with a longest event.
-    #[inline(always)]
-    pub const fn headroom(self, caches: u64) -> u64 {
-        let in_flight = caches * MAX_PARTS as u64;
-        match self {
-            Self::LossMarker => in_flight,
-            Self::Note => 2 * in_flight + 1,
-            Self::Critical => 3 * in_flight + 8192,
-            Self::Bulk => 4 * in_flight + 8192 + 32768,
-        }
-    }
+    pub const ALL: [Self; 4] = [Self::Bulk, Self::Critical, Self::Note, Self::LossMarker];
 }
 
 /// Why an event went unrecorded.
@@ -91,6 +75,9 @@ pub struct Settings {
     pub cache_age_ns: u64,
     /// Random, so that nobody can arrange for two files or paths to have one hash.
     pub salt: u64,
+    /// By [`Priority`], from [`Lanes::headroom`](crate::lanes::Lanes::headroom).
+    pub headrooms: [u64; Priority::ALL.len()],
+    pub keys_each_lane: u64,
     pub possible_cpus: u32,
     pub community_flush: u32,
     pub is_x86: u32,
@@ -121,11 +108,7 @@ pub const RDONLY_CAST_PLACEHOLDER: u32 = 0x0ca5_7000;
 /// The run's shared counters and switches. Words that change often have their own cache line.
 #[repr(C)]
 pub struct Control {
-    /// The next number.
-    pub counter: u64,
-    _counter_line: [u64; 15],
-    /// Keys are loaded for every number below this.
-    pub limit: u64,
+    pub counters: [Counter; MAX_LANES],
     /// Raised by the agent to have threads and files described again. Never zero.
     pub generation: u64,
     /// One while the agent waits for a wake-up instead of polling.
@@ -144,7 +127,9 @@ pub struct Control {
     pub keys_rationed: u64,
     /// One while a critical event may cut the agent's nap short. The event that does so clears it.
     pub may_hurry: u64,
-    _switch_line: [u64; 6],
+    /// By lane: keys are loaded for every number below this.
+    pub limits: [u64; MAX_LANES],
+    _switch_line: [u64; 7],
     /// The kernel's view of a file that the agent asked about, and the key of its inode.
     pub place: Place,
     pub inode_key: u64,
@@ -152,6 +137,12 @@ pub struct Control {
     pub snapshot_seals: u64,
     /// Totals since the run began, by [`LossCause`].
     pub lost: [u64; LossCause::ALL.len()],
+}
+
+#[repr(C)]
+pub struct Counter {
+    pub next: u64,
+    _own_line: [u64; 15],
 }
 
 /// Pinned probes outlive their agent, and must not overlook the next process that gets its pid.
@@ -201,8 +192,10 @@ pub struct Cache {
     /// One after the ring was found too full for bulk events.
     pub congested: u64,
     /// For the lock's holder.
-    pub scratch: [u64; 26],
-    /// The counter, as the last event in this cache left it.
+    pub scratch: [u64; 25],
+    /// Where its events take their numbers. The agent sets it.
+    pub lane: u64,
+    /// That lane's counter, as the last event in this cache left it.
     pub counter_seen: u64,
     pub data: [u8; CACHE_DATA_BYTES],
 }

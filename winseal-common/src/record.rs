@@ -102,6 +102,8 @@ pub mod kind {
     pub const NOTE: u16 = 1;
     /// Sealed by the probe that first fails to record something. It has no body.
     pub const LOSS_BEGINS: u16 = 2;
+    /// An application's entry. Its body is JSON, and its pid the sender's.
+    pub const APP: u16 = 3;
     /// Who a thread is. Its later events only name it.
     pub const CONTEXT: u16 = 16;
     pub const EXEC: u16 = 17;

@@ -289,13 +289,13 @@ impl Event {
     }
 }
 
-/// Sealing adds the number and the time.
+/// Sealing adds the lane, the number and the time.
 #[inline(always)]
 fn write_header(frame: *mut u8, kind: u16, flags: u8, pid: u32, tid: u32) {
     let header = frame.wrapping_add(FRAME_HEADER_AT).cast::<Header>();
     // SAFETY: the callers' frames start within a cache that they own.
     unsafe {
-        ((*header).kind, (*header).lane, (*header).flags) = (kind, 0, flags);
+        ((*header).kind, (*header).flags) = (kind, flags);
         ((*header).pid, (*header).tid) = (pid, tid);
     }
 }

@@ -7,7 +7,7 @@ use aya_ebpf::bindings::bpf_map_type::BPF_MAP_TYPE_TASK_STORAGE;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, HashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
-use winseal_common::maps::{Cache, Control, KEY_SLOTS, KeySlot, RING_BYTES, Settings};
+use winseal_common::maps::{Cache, Control, KeySlot, RING_BYTES, Settings};
 use winseal_common::plan::{PLAN_COUNT, Plan};
 use winseal_common::rules::MAX_RULES;
 
@@ -20,8 +20,9 @@ const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
 #[btf_map]
 static CONTROL: Array<Control, 1, MMAPABLE> = Array::new();
 
+/// The loader sets the number of keys.
 #[btf_map]
-pub static KEYS: Array<KeySlot, KEY_SLOTS, MMAPABLE> = Array::new();
+pub static KEYS: Array<KeySlot, 1, MMAPABLE> = Array::new();
 
 /// The loader sets the number of caches.
 #[btf_map]
@@ -105,9 +106,9 @@ pub static SETTINGS: Settings = unsafe { core::mem::zeroed() };
 
 /// One of the [`Settings`].
 macro_rules! setting {
-    ($name:ident) => {
+    ($($field:tt)+) => {
         // SAFETY: a plain static. The read is volatile because the loader replaces its value.
-        unsafe { (&raw const $crate::maps::SETTINGS.$name).read_volatile() }
+        unsafe { (&raw const $crate::maps::SETTINGS.$($field)+).read_volatile() }
     };
 }
 pub(crate) use setting;

@@ -1,10 +1,9 @@
 //! Gives a finished frame its numbers and tags, and erases their keys.
 
 use aya_log_ebpf::error;
+use winseal_common::lanes::{MAX_LANES, key_slot};
 use winseal_common::mac::{self, LIMB_BYTES};
-use winseal_common::maps::{
-    Control, FRAME_BODY_AT, FRAME_HEADER_AT, KEY_SLOTS, KeySlot, Priority, cache_count, frame_bytes, frame_tags_at,
-};
+use winseal_common::maps::{Control, FRAME_BODY_AT, FRAME_HEADER_AT, KeySlot, Priority, frame_bytes, frame_tags_at};
 use winseal_common::record::{
     HEADER_BYTES, Header, MAX_PARTS, OUTCOME_BYTES, PART_BYTES, flags, part_count, part_flags,
 };
@@ -47,7 +46,8 @@ pub fn seal(cache: Cache, control: *mut Control, priority: Priority, now: u64) -
 pub fn seal_plain(cache: Cache, start: usize, control: *mut Control, priority: Priority, now: u64) -> Option<u64> {
     let frame = cache.data(start);
     let seq = number_frame(cache, frame, OUTCOME_BYTES, control, priority, now)?;
-    let tag = loaded_key(seq).map_or_else(|| no_key(seq), |key| tag_plain(key, frame.wrapping_add(FRAME_HEADER_AT)));
+    let tag =
+        loaded_key(cache, seq).map_or_else(|| no_key(seq), |key| tag_plain(key, frame.wrapping_add(FRAME_HEADER_AT)));
     // SAFETY: the frame is within the cache, which we have locked.
     unsafe { frame.add(frame_tags_at(OUTCOME_BYTES)).cast::<u64>().write(tag) };
     cache.used().set((start + frame_bytes(OUTCOME_BYTES)) as u64);
@@ -65,17 +65,18 @@ fn number_frame(
     now: u64,
 ) -> Option<u64> {
     let header = frame.wrapping_add(FRAME_HEADER_AT).cast::<Header>();
+    let lane = lane_of(cache);
     // SAFETY: the frame's start is within the cache, which we have locked.
     unsafe {
         frame.cast::<u32>().write(body_bytes as u32);
-        (*header).time = now;
+        ((*header).lane, (*header).time) = (lane as u8, now);
     }
     // Reading the counter first would fetch its cache line from another CPU twice. To go by its last
     // known value is the same as having checked then and stalled since, which the headroom allows for.
-    let (counter, seen) = (word!(control, counter), word!(cache.memory, counter_seen));
+    let (counter, seen) = (word!(control, counters[lane].next), word!(cache.memory, counter_seen));
     let may_be_stale = priority == Priority::Bulk && word!(control, keys_rationed).get() == 0;
-    let headroom = priority.headroom(cache_count(setting!(possible_cpus)).into());
-    if (if may_be_stale { seen.get() } else { counter.get() }) + headroom > word!(control, limit).get() {
+    let headroom = setting!(headrooms[priority as usize]);
+    if (if may_be_stale { seen.get() } else { counter.get() }) + headroom > word!(control, limits[lane]).get() {
         return None;
     }
     let parts = part_count(body_bytes) as u64;
@@ -137,7 +138,7 @@ extern "C" fn take_stretch(index: u32, sum_at: u32, at: u32, bytes: u32) -> u32 
     // SAFETY: `data` stays within the cache, which the caller has locked.
     unsafe {
         let seq = (*cache.data(cache.used().get() as usize + FRAME_HEADER_AT).cast::<Header>()).seq;
-        sum.write(match (loaded_key(seq), bytes as usize) {
+        sum.write(match (loaded_key(cache, seq), bytes as usize) {
             (None, CLOSING_STRETCH) => no_key(seq),
             (None, _) => 0,
             (Some(key), OPENING_STRETCH) => absorb_header(key, sum.read(), data),
@@ -149,8 +150,13 @@ extern "C" fn take_stretch(index: u32, sum_at: u32, at: u32, bytes: u32) -> u32 
 }
 
 #[inline(always)]
-fn loaded_key(seq: u64) -> Option<*mut KeySlot> {
-    let key = KEYS.get_ptr_mut(seq as u32 % KEY_SLOTS as u32)?;
+fn lane_of(cache: Cache) -> usize {
+    word!(cache.memory, lane).get() as usize % MAX_LANES
+}
+
+#[inline(always)]
+fn loaded_key(cache: Cache, seq: u64) -> Option<*mut KeySlot> {
+    let key = KEYS.get_ptr_mut(key_slot(lane_of(cache) as u8, seq, setting!(keys_each_lane) as u32))?;
     // Only the byte with the `KEY_LOADED` bit, which holds too little of the key to matter.
     // SAFETY: within the map value.
     (unsafe { key.cast::<u8>().add(7).read_volatile() } & 0x80 != 0).then_some(key)

@@ -19,7 +19,7 @@ const TRAIT_WORDS: usize = 10;
 /// What the probes remember about a thread.
 #[repr(C)]
 pub struct TaskState {
-    /// One if the thread descends from the recorded command's exec.
+    /// One if the thread descends from the recorded command's exec. The agent reads it as the first word.
     pub followed: u64,
     /// From [`judge`], for the present `traits`.
     verdict: u64,

@@ -25,7 +25,8 @@ usage: cargo xtask COMMAND
 
   demo    record a command through a server on loopback, verify it, and damage a copy
   test    install what is missing, then run rustfmt, clippy and every test
-  vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds
+  vm      run the tests that record a whole machine, on Debian's kernels in QEMU; `vm arm64` cross-builds,
+          and `vm kills` has a held program kill the agent 100 times
   dist    build the static binary, the image, the chart and the .deb in target/dist
   install-test  build those, and install them in a Debian guest with systemd and a kubelet; add a test's name for one
   docs    rewrite the tables of events and fields in docs/
@@ -33,7 +34,7 @@ usage: cargo xtask COMMAND
   vectors write the synthetic test vectors anew, to add one
   fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
   bench   compare the recorders' cost on each workload, or on those named
-          `bench window`, `bench resources`, `bench volume`, `bench reading` and `bench fleet` measure the rest";
+          `bench window`, `bench options`, `bench resources`, `bench volume`, `bench reading` and `bench fleet` measure the rest";
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -56,6 +57,7 @@ fn dispatch() -> Result<()> {
         ["demo"] => demo::run(),
         ["test"] => test::run(),
         ["vm"] => vm::run(&vm::AMD64),
+        ["vm", "kills"] => vm::kills(),
         ["vm", "arm64"] => vm::run(&vm::ARM64),
         ["dist"] => dist::run(),
         ["install-test", ref names @ ..] => vm::installed::run(names),

@@ -29,7 +29,8 @@ fn main() {
         let cipher = BlockCipher::new(&identities.unwrap(&header.wrapped_key).unwrap(), &header);
         for frame in scan_frames(&file, start).filter(|frame| frame.kind == frame_kind::RECORDS) {
             let (_, arrived) = growth[growth.partition_point(|(len, _)| *len < frame.range.end as u64)];
-            let block = Unpacked::parse(&cipher.open(&file[frame.range]).unwrap()).unwrap();
+            let block =
+                Unpacked::parse(&cipher.open(&file[frame.range]).unwrap(), header.opening.tagging().unwrap()).unwrap();
             let calls = block.records().map(|record| record.header()).filter(|header| header.kind >= FIRST_KIND);
             windows.extend(calls.map(|header| arrived - header.time as i64));
         }

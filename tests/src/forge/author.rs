@@ -21,10 +21,13 @@ const EPOCH_BITS: u8 = 8;
 pub struct Author {
     pub run: Run,
     pub run_key: RunKey,
+    /// Of the lane at hand.
     pub next: u64,
+    lane: u8,
+    next_by_lane: Vec<u64>,
     pub now: Tick,
     auditor: Recipient,
-    epochs: BTreeMap<u64, (Announcement, Vec<OneTimeKey>)>,
+    epochs: BTreeMap<(u8, u64), (Announcement, Vec<OneTimeKey>)>,
 }
 
 impl Author {
@@ -64,8 +67,17 @@ impl Author {
             opening.link = opening.link_under(link.key());
         }
         let (run_key, now) = (RunKey::new(&secret, &opening.digest()), opening.time);
-        let run = Run { opening, segments: Vec::new() };
-        let mut author = Self { run, run_key, next: 0, now, auditor: auditor.clone(), epochs: BTreeMap::new() };
+        let (next_by_lane, run) = (vec![0; opening.lanes.into()], Run { opening, segments: Vec::new() });
+        let mut author = Self {
+            run,
+            run_key,
+            next: 0,
+            lane: 0,
+            next_by_lane,
+            now,
+            auditor: auditor.clone(),
+            epochs: BTreeMap::new(),
+        };
         author.begin_segment(None);
         author
     }
@@ -78,25 +90,39 @@ impl Author {
         Head::new(self.run.opening.chain_id(), self.run.opening.digest(), &self.run_key)
     }
 
+    /// What follows is sealed in this lane.
+    pub fn in_lane(&mut self, lane: u8) -> &mut Self {
+        self.next_by_lane[usize::from(self.lane)] = self.next;
+        (self.lane, self.next) = (lane, self.next_by_lane[usize::from(lane)]);
+        self
+    }
+
+    /// The note is made from its lane and each lane's next number.
+    fn note_in_every_lane(&mut self, note: impl Fn(u8, &[u64]) -> Note) -> &mut Self {
+        let numbers = self.in_lane(0).next_by_lane.clone();
+        (0..numbers.len() as u8).for_each(|lane| _ = self.in_lane(lane).note(&note(lane, &numbers)));
+        self.in_lane(0)
+    }
+
     /// Announces the epoch if that is news.
     pub fn key(&mut self, seq: u64) -> OneTimeKey {
-        let epoch = seq >> EPOCH_BITS;
-        if !self.epochs.contains_key(&epoch) {
+        let (lane, epoch) = (self.lane, seq >> EPOCH_BITS);
+        if !self.epochs.contains_key(&(lane, epoch)) {
             let seed = random();
             let wrapped_seed = wrap(&seed, std::slice::from_ref(&self.auditor));
-            let mut announcement = Announcement { lane: 0, epoch, wrapped_seed, proof: [0; 32] };
+            let mut announcement = Announcement { lane, epoch, wrapped_seed, proof: [0; 32] };
             announcement.proof =
-                announcement.proof_under(&self.run_key.announcement_key(0, epoch), &self.run.opening.digest());
+                announcement.proof_under(&self.run_key.announcement_key(lane, epoch), &self.run.opening.digest());
             self.run.push(Block::Announcements(vec![announcement.clone()]));
-            self.epochs.insert(epoch, (announcement, epoch_keys(&seed, EPOCH_BITS)));
+            self.epochs.insert((lane, epoch), (announcement, epoch_keys(&seed, EPOCH_BITS)));
         }
-        self.epochs[&epoch].1[seq as usize % (1 << EPOCH_BITS)]
+        self.epochs[&(lane, epoch)].1[seq as usize % (1 << EPOCH_BITS)]
     }
 
     /// Numbers and seals a record, and does not store it. Each takes a second.
     pub fn seal(&mut self, kind: u16, flags: u8, body: Vec<u8>) -> Record {
         let mut record = Record::new(self.next, nanoseconds_of(self.now) as u64, kind, body);
-        record.header.flags = flags;
+        (record.header.lane, record.header.flags) = (self.lane, flags);
         record.seal(self.key(self.next));
         (self.next, self.now) = (self.next + 1, self.now + 1000);
         record
@@ -116,19 +142,20 @@ impl Author {
     }
 
     pub fn heartbeat(&mut self) -> &mut Self {
-        self.note(&Note::Heartbeat { durable: self.next, clock_offset: 0 })
+        self.note_in_every_lane(|lane, numbers| Note::heartbeat(lane, numbers, 0))
     }
 
     pub fn rotate(&mut self) -> &mut Self {
         self.run.segments.last_mut().unwrap().is_ended = true;
-        let milestone =
-            Milestone::new(&self.run_key.link_ratchet(self.now), self.run.segments.len() as u64, vec![self.next]);
+        let numbers = self.in_lane(0).next_by_lane.clone();
+        let milestone = Milestone::new(&self.run_key.link_ratchet(self.now), self.run.segments.len() as u64, numbers);
         self.begin_segment(Some(milestone));
         self
     }
 
     pub fn close(&mut self) -> &mut Self {
-        self.note(&Note::Close(Close { reason: "stopped by SIGTERM".to_owned(), ..Close::default() }));
+        let close = Close { reason: "stopped by SIGTERM".to_owned(), ..Close::default() };
+        self.note_in_every_lane(|lane, numbers| Note::close(lane, numbers, &close));
         self.run.segments.last_mut().unwrap().is_ended = true;
         self
     }
@@ -137,9 +164,7 @@ impl Author {
         let announcements = self.epochs.values().map(|(announcement, _)| announcement.clone()).collect::<Vec<_>>();
         let blocks = Vec::from_iter((!announcements.is_empty()).then_some(Block::Announcements(announcements)));
         self.run.segments.push(Segment { index: self.run.segments.len() as u64, milestone, blocks, is_ended: false });
-        self.note(&Note::Run(Box::new(RunInfo {
-            policy: [("scope".to_owned(), "host".into())].into(),
-            ..RunInfo::default()
-        })));
+        let info = RunInfo { policy: [("scope".to_owned(), "host".into())].into(), ..RunInfo::default() };
+        self.note_in_every_lane(|lane, _| if lane == 0 { Note::Run(Box::new(info.clone())) } else { Note::Segment });
     }
 }

@@ -2,15 +2,16 @@
 
 mod author;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use author::Author;
 use winseal::kernel::secret::random;
 use winseal::proto::bytes::Reader;
-use winseal::proto::epoch::OneTimeKey;
+use winseal::proto::epoch::{OneTimeKey, epoch_keys};
 use winseal::proto::note::Note;
 use winseal::proto::opening::{Announcement, Head, Opening};
-use winseal::proto::pack::{Packer, Unpacked};
+use winseal::proto::pack::{Packer, Tagging, Unpacked};
 use winseal::proto::segment::{BlockCipher, Milestone, SegmentHeader, end_mark, frame_kind, scan_frames};
 use winseal::store::age_keys::{Identities, Recipient, wrap};
 use winseal_common::record::{Header, kind};
@@ -62,6 +63,11 @@ impl Record {
         self.header.seq
     }
 
+    /// Its lane and its number.
+    pub fn place(&self) -> (u8, u64) {
+        (self.header.lane, self.header.seq)
+    }
+
     pub fn seal(&mut self, key: OneTimeKey) {
         let padded = [bytemuck::bytes_of(&self.header), &self.body, &[0; 8]].concat();
         self.tag = key.tag(&padded, padded.len() - 8);
@@ -82,7 +88,7 @@ impl Folder {
             let mut segment = Segment { index: header.index, milestone: header.milestone, ..Segment::default() };
             for frame in scan_frames(&file, start) {
                 match cipher.open(&file[frame.range]) {
-                    Some(plaintext) => segment.blocks.push(Block::parse(frame.kind, &plaintext)),
+                    Some(plaintext) => segment.blocks.push(Block::parse(frame.kind, &plaintext, &header.opening)),
                     None => segment.is_ended = frame.kind == frame_kind::END,
                 }
             }
@@ -91,6 +97,11 @@ impl Folder {
                 None => folder.runs.push(Run { opening: header.opening, segments: vec![segment] }),
             }
         }
+        folder
+            .runs
+            .iter_mut()
+            .filter(|run| run.opening.tagging() == Some(Tagging::Block))
+            .for_each(|run| run.recover_tags(identities));
         folder
     }
 
@@ -136,7 +147,24 @@ impl Run {
     }
 
     pub fn record(&mut self, seq: u64) -> &mut Record {
-        self.record_lists().flatten().find(|record| record.seq() == seq).unwrap()
+        self.record_at((0, seq))
+    }
+
+    pub fn record_at(&mut self, place: (u8, u64)) -> &mut Record {
+        self.record_lists().flatten().find(|record| record.place() == place).unwrap()
+    }
+
+    /// Where only sums are stored, root can still find the single tags in the kernel's ring.
+    fn recover_tags(&mut self, identities: &Identities) {
+        let (bits, mut epochs) = (self.opening.epoch_bits, BTreeMap::new());
+        let seeds: BTreeMap<_, _> =
+            self.announcements().map(|it| ((it.lane, it.epoch), it.wrapped_seed.clone())).collect();
+        for record in self.record_lists().flatten() {
+            let epoch = (record.header.lane, record.seq() >> bits);
+            let keys =
+                epochs.entry(epoch).or_insert_with(|| epoch_keys(&identities.unwrap(&seeds[&epoch]).unwrap(), bits));
+            record.seal(keys[record.seq() as usize % (1 << bits)]);
+        }
     }
 
     pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {
@@ -147,7 +175,11 @@ impl Run {
 
     /// Removes this record and all later ones, as if the agent had died there.
     pub fn cut(&mut self, seq: u64) {
-        self.retain(|record| record.seq() < seq);
+        self.cut_to(|record| record.seq() < seq);
+    }
+
+    pub fn cut_to(&mut self, keep: impl Fn(&Record) -> bool) {
+        self.retain(keep);
         while self.segments.len() > 1
             && !self.segments.last().unwrap().blocks.iter().any(|block| matches!(block, Block::Records(_)))
         {
@@ -169,7 +201,7 @@ impl Segment {
     pub fn encode(&self, header: &SegmentHeader, key: &[u8; 32]) -> Vec<u8> {
         let (cipher, mut file) = (BlockCipher::new(key, header), header.encode());
         for (index, block) in (0..).zip(&self.blocks) {
-            let (kind, plaintext) = block.encode();
+            let (kind, plaintext) = block.encode(&header.opening);
             cipher.seal(kind, index, &[&index.to_le_bytes()[..], &plaintext].concat(), &mut file, |output| {
                 output.extend(&plaintext)
             });
@@ -182,12 +214,12 @@ impl Segment {
 }
 
 impl Block {
-    fn parse(kind: u8, plaintext: &[u8]) -> Self {
+    fn parse(kind: u8, plaintext: &[u8], opening: &Opening) -> Self {
         if kind == frame_kind::ANNOUNCEMENTS {
             let mut reader = Reader(plaintext);
             return Self::Announcements(std::iter::from_fn(|| Announcement::read(&mut reader).ok()).collect());
         }
-        let unpacked = Unpacked::parse(plaintext).unwrap();
+        let unpacked = Unpacked::parse(plaintext, opening.tagging().unwrap()).unwrap();
         let records = unpacked.records().map(|record| Record {
             header: record.header(),
             body: record.body().to_vec(),
@@ -196,11 +228,11 @@ impl Block {
         Self::Records(records.collect())
     }
 
-    pub fn encode(&self) -> (u8, Vec<u8>) {
+    pub fn encode(&self, opening: &Opening) -> (u8, Vec<u8>) {
         let mut plaintext = Vec::new();
         match self {
             Self::Records(records) => {
-                let mut packer = Packer::default();
+                let mut packer = Packer::new(opening.tagging().unwrap_or_default());
                 records.iter().for_each(|record| packer.push(record.header, &record.body, record.tag));
                 packer.finish(&mut plaintext);
                 (frame_kind::RECORDS, plaintext)

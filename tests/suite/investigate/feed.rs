@@ -43,11 +43,20 @@ fn busy_until(marker: &str) -> impl FnOnce() {
 
 #[test]
 fn it_picks_up_segments_and_hosts_and_skips_nothing_across_a_stop_and_a_kill() {
+    follow_across_a_stop_and_a_kill("one");
+}
+
+#[test]
+fn it_keeps_its_place_in_each_lane() {
+    follow_across_a_stop_and_a_kill("per-cpu");
+}
+
+fn follow_across_a_stop_and_a_kill(lanes: &str) {
     let scratch = Scratch::default();
     let server = Server::start(&scratch);
     let (remote, key) = (server.agent_options(), ["--key", "auditor.key", "--server-key", "host.pub"]);
     let mut feed = follow(&scratch, "store", &key);
-    let agent = Agent::start(&scratch, &words(&remote, &["--segment-size", "256KiB"]));
+    let agent = Agent::start(&scratch, &words(&remote, &["--segment-size", "256KiB", "--lanes", lanes]));
     for marker in ["/first", "/second"] {
         agent.run(busy_until(marker));
         wait_for(&scratch, &mut feed, marker);

@@ -78,11 +78,20 @@ impl Host {
 
 #[test]
 fn nothing_is_missed_across_a_kill_and_an_upgrade_and_stopping_unpins() {
+    kill_and_upgrade(&[]);
+}
+
+#[test]
+fn a_successor_finishes_a_run_with_other_lanes_and_tags_than_its_own() {
+    kill_and_upgrade(&["--lanes", "per-cpu", "--tags", "block"]);
+}
+
+fn kill_and_upgrade(options: &[&str]) {
     let host = Host::new();
-    let mut agent = host.start(&[]);
+    let mut agent = host.start(options);
     let counting = host.count_along();
     agent.kill();
-    host.start(&["--preset", "full", "--no-argv"]).stop_with(Signal::USR1);
+    host.start(&[options, &["--preset", "full", "--no-argv"]].concat()).stop_with(Signal::USR1);
     assert_eq!(host.pinned_runs(), 1);
     let mut agent = host.start(&[]);
     host.scratch.write("stop", "");

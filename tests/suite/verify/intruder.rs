@@ -10,15 +10,17 @@ use serde_json::Value;
 use winseal::proto::epoch::{OneTimeKey, epoch_keys};
 use winseal::proto::note::{Close, Note};
 use winseal::proto::opening::{Announcement, Opening};
+use winseal::proto::pack::Tagging;
 use winseal::proto::ratchet::{LinkRatchet, RunKey, Secret, tick_of};
 use winseal::proto::segment::Milestone;
 use winseal::proto::text::rfc3339;
 use winseal::store::age_keys::{Identities, Recipient, parse_recipient, wrap};
+use winseal_common::lanes::{EPOCHS_LOADED, key_slot};
 use winseal_common::mac::P;
-use winseal_common::record::{flags, kind};
+use winseal_common::record::{Header, flags, kind};
 use winseal_tests::forge::{Author, Block, Folder, Record, Run};
-use winseal_tests::workload::write_bytes;
-use winseal_tests::{Agent, RawAgent, Scratch};
+use winseal_tests::workload::{pin_to_cpu, write_bytes};
+use winseal_tests::{Agent, RawAgent, Scratch, wait_until};
 
 const HOUR_NS: i64 = 3_600_000_000_000;
 const STOLEN_KEYS: u64 = 200;
@@ -27,9 +29,9 @@ struct Loot {
     folder: Folder,
     other_host: Folder,
     auditor: Recipient,
-    /// The first number that was not used, and the keys from there on.
-    next: u64,
-    keys: Vec<OneTimeKey>,
+    /// By lane, the first number that was not used, and the keys from there on.
+    next: Vec<u64>,
+    keys: Vec<Vec<OneTimeKey>>,
     link: LinkRatchet,
     next_announcement_key: Secret,
     clock_offset: i64,
@@ -40,16 +42,16 @@ struct Attempt<'a> {
     loot: &'a Loot,
     folder: Folder,
     target: Record,
-    used_keys: u64,
+    used_keys: Vec<u64>,
 }
 
 type Attack = fn(&mut Attempt);
 
 /// These leave every other record as it was. A finding must name the target.
-const ON_ONE_RECORD: [(&str, Attack); 9] = [
+const ON_ONE_RECORD: [(&str, Attack); 10] = [
     ("change", |it| it.record().header.pid ^= 1),
     ("reseal with a later key", |it| {
-        let key = it.loot.keys[50];
+        let key = it.stolen_key(50);
         it.record().header.pid ^= 1;
         it.record().seal(key);
     }),
@@ -61,47 +63,63 @@ const ON_ONE_RECORD: [(&str, Attack); 9] = [
     ("move to the end", |it| {
         it.drop_target();
         let (body, kind) = (it.target.body.clone(), it.target.header.kind);
-        it.seal(kind, body);
+        it.seal(it.target.header.lane, kind, body);
     }),
     ("swap with the one before", |it| {
-        let seq = it.target.seq();
-        it.run().record_lists().flatten().for_each(|record| match seq.wrapping_sub(record.seq()) {
-            0 => record.header.seq -= 1,
-            1 => record.header.seq += 1,
-            _ => {}
+        let (lane, seq) = it.target.place();
+        it.run().record_lists().flatten().filter(|record| record.header.lane == lane).for_each(|record| {
+            match seq.wrapping_sub(record.seq()) {
+                0 => record.header.seq -= 1,
+                1 => record.header.seq += 1,
+                _ => {}
+            }
         });
     }),
     ("insert a rival", |it| {
         let mut rival = Record { body: Vec::new(), ..it.target.clone() };
-        rival.seal(it.loot.keys[0]);
+        rival.seal(it.stolen_key(0));
+        it.beside_target(rival);
+    }),
+    ("make two of it, whose changes cancel in a sum of tags", |it| {
+        let mut rival = it.target.clone();
+        (rival.header.tid, it.record().header.tid) = (rival.header.tid + 1, rival.header.tid - 1);
         it.beside_target(rival);
     }),
     ("replay", |it| it.beside_target(it.target.clone())),
     ("store after a later heartbeat", |it| {
         it.drop_target();
-        it.heartbeat(it.loot.next);
+        it.heartbeat(&it.loot.next);
         let target = it.target.clone();
         it.run().push(Block::Records(vec![target]));
     }),
 ];
 
-const ON_THE_LOG: [(&str, Attack); 19] = [
+const ON_THE_LOG: [(&str, Attack); 21] = [
     ("cut", |it| it.cut()),
+    ("cut its lane alone", |it| {
+        let (lane, seq) = it.target.place();
+        it.run().cut_to(|record| record.header.lane != lane || record.seq() < seq);
+    }),
+    ("drop its lane", |it| {
+        let lane = it.target.header.lane;
+        it.run().retain(|record| record.header.lane != lane);
+    }),
     ("cut and go on", |it| {
         it.cut();
-        it.seal(kind::EXEC, vec![0; 24]);
-        it.heartbeat(it.target.seq());
+        it.seal(it.target.header.lane, kind::EXEC, vec![0; 24]);
+        it.heartbeat(&vec![1; it.loot.next.len()]);
     }),
     ("cut and close at the cut", |it| {
         it.cut();
         let mut close =
             Record::new(it.target.seq(), it.target.header.time, kind::NOTE, Note::Close(Close::default()).encode());
-        close.seal(it.loot.keys[0]);
+        close.header.lane = it.target.header.lane;
+        close.seal(it.stolen_key(0));
         it.run().push(Block::Records(vec![close]));
     }),
     ("cut, and step the clock past any --until", |it| {
         it.cut();
-        it.note(&Note::Clock { clock_offset: it.loot.clock_offset + 2 * HOUR_NS });
+        it.note(0, &Note::Clock { clock_offset: it.loot.clock_offset + 2 * HOUR_NS });
         let step = it.run().segments.last_mut().unwrap().blocks.pop().unwrap();
         it.run().segments[0].blocks.insert(2, step);
     }),
@@ -122,13 +140,14 @@ const ON_THE_LOG: [(&str, Attack); 19] = [
             segment.index + 1,
         );
         let milestone =
-            Some(Milestone { time: it.run().opening.time, ..Milestone::new(&loot.link, index, vec![loot.next]) });
+            Some(Milestone { time: it.run().opening.time, ..Milestone::new(&loot.link, index, loot.next.clone()) });
         it.run().segments = vec![winseal_tests::forge::Segment { index, milestone, blocks, is_ended: false }];
         it.folder.runs[0].segments.clear();
         if let Some(Note::Run(info)) = &mut info {
             info.clock_offset -= 2 * HOUR_NS;
         }
-        it.note(&info.unwrap());
+        it.note(0, &info.unwrap());
+        (1..loot.next.len() as u8).for_each(|lane| it.note(lane, &Note::Segment));
     }),
     ("call the run expired, under backdated successors", |it| {
         it.folder.runs.iter_mut().for_each(|run| run.segments.clear());
@@ -150,16 +169,17 @@ const ON_THE_LOG: [(&str, Attack); 19] = [
         it.start_runs(1);
     }),
     ("announce a seed of its own", |it| {
-        let (seed, loot, epoch, digest) = ([7; 32], it.loot, it.target.seq() >> 16, it.run().opening.digest());
+        let (bits, digest) = (it.run().opening.epoch_bits, it.run().opening.digest());
+        let (seed, loot, epoch) = ([7; 32], it.loot, it.target.seq() >> bits);
         let mut own = Announcement {
-            lane: 0,
+            lane: it.target.header.lane,
             epoch,
             wrapped_seed: wrap(&seed, std::slice::from_ref(&loot.auditor)),
             proof: [0; 32],
         };
         own.proof = own.proof_under(&loot.next_announcement_key, &digest);
         it.run().push(Block::Announcements(vec![own]));
-        let key = epoch_keys(&seed, 16)[it.target.seq() as usize % (1 << 16)];
+        let key = epoch_keys(&seed, bits)[it.target.seq() as usize % (1 << bits)];
         it.record().header.pid ^= 1;
         it.record().seal(key);
     }),
@@ -186,28 +206,39 @@ const ON_THE_LOG: [(&str, Attack); 19] = [
 
 impl Loot {
     /// The second run is going on, in its second epoch, and has lately opened the file `crime`.
-    fn take(scratch: &Scratch) -> Self {
-        scratch
-            .run(&["run", "--dir", "other", "--name", "web-2", "--auditor", &scratch.auditor, "--", "true"])
-            .success();
-        scratch.record(&[], "true").success();
-        let agent = Agent::start(scratch, &["--segment-size", "512KiB"]);
-        agent.run(|| write_bytes(File::create("/dev/null").unwrap().as_fd(), 66_000));
-        agent.run(|| drop(File::create("crime")));
+    fn take(scratch: &Scratch, options: &[&str]) -> Self {
+        let other = ["run", "--dir", "other", "--name", "web-2", "--auditor", &scratch.auditor];
+        scratch.run(&[&other, options, &["--", "true"]].concat()).success();
+        scratch.record(options, "true").success();
+        let (segment_size, calls) = if options.contains(&"block") { ("256KiB", 90_000) } else { ("512KiB", 66_000) };
+        let agent = Agent::start(scratch, &[options, &["--segment-size", segment_size]].concat());
+        let on_one_cpu = |work: &dyn Fn()| {
+            agent.run(|| {
+                pin_to_cpu(1);
+                work()
+            })
+        };
+        on_one_cpu(&|| write_bytes(File::create("/dev/null").unwrap().as_fd(), calls));
+        wait_until("a second segment has begun", || scratch.log("log").segments().len() > 2);
+        on_one_cpu(&|| drop(File::create("crime")));
         let (next, link) = agent.freeze_after(winseal::store::now());
-        let map = agent.array::<[u64; 2]>("KEYS");
-        let keys = (next..next + STOLEN_KEYS)
-            .map(|seq| map.get(&(seq as u32), 0).unwrap())
-            .map(|[x, pad]| OneTimeKey { x: x & P, pad })
-            .collect();
 
         let identities = Identities::read(&[scratch.path("auditor.key")]).unwrap();
         let [mut folder, other_host] = ["log", "other"].map(|name| Folder::read(&scratch.path(name), &identities));
-        let run = &mut folder.runs[1];
+        let (run, map) = (&mut folder.runs[1], agent.array::<[u64; 2]>("KEYS"));
+        let steal = |lane: u8, seq: u64| {
+            let [x, pad] = map.get(&key_slot(lane, seq, (EPOCHS_LOADED << run.opening.epoch_bits) as u32), 0).unwrap();
+            OneTimeKey { x: x & P, pad }
+        };
+        let keys = (0..)
+            .zip(&next)
+            .map(|(lane, next)| (0..STOLEN_KEYS).map(|ahead| steal(lane, next + ahead)).collect())
+            .collect();
         // As good as reading it out of the agent's memory.
         let run_key = RunKey::new(&identities.unwrap(&run.opening.wrapped_secret).unwrap(), &run.opening.digest());
-        let next_announcement_key =
-            run_key.announcement_key(0, run.announcements().map(|announced| announced.epoch).max().unwrap() + 1);
+        let lane = crime_in(run).header.lane;
+        let last_epoch = run.announcements().filter(|it| it.lane == lane).map(|it| it.epoch).max().unwrap();
+        let next_announcement_key = run_key.announcement_key(lane, last_epoch + 1);
         let clock_offset = run.records().find_map(|record| Note::clock_offset_in(&record.body)).unwrap();
         Self {
             folder,
@@ -222,8 +253,12 @@ impl Loot {
     }
 
     fn attempt(&self, target: &Record) -> Attempt<'_> {
-        Attempt { loot: self, folder: self.folder.clone(), target: target.clone(), used_keys: 0 }
+        Attempt { loot: self, folder: self.folder.clone(), target: target.clone(), used_keys: vec![0; self.next.len()] }
     }
+}
+
+fn crime_in(run: &Run) -> &Record {
+    run.records().filter(|record| record.body.windows(6).any(|bytes| bytes == b"crime\0")).last().unwrap()
 }
 
 impl Attempt<'_> {
@@ -233,43 +268,45 @@ impl Attempt<'_> {
     }
 
     fn record(&mut self) -> &mut Record {
-        let seq = self.target.seq();
-        self.run().record(seq)
+        let place = self.target.place();
+        self.run().record_at(place)
+    }
+
+    fn stolen_key(&self, ahead: usize) -> OneTimeKey {
+        self.loot.keys[usize::from(self.target.header.lane)][ahead]
     }
 
     fn drop_target(&mut self) {
-        let seq = self.target.seq();
-        self.run().retain(|record| record.seq() != seq);
+        let place = self.target.place();
+        self.run().retain(|record| record.place() != place);
     }
 
     fn beside_target(&mut self, record: Record) {
-        let target = self.target.clone();
-        self.run().record_lists().find(|records| records.contains(&target)).unwrap().push(record);
+        let place = self.target.place();
+        self.run().record_lists().find(|records| records.iter().any(|it| it.place() == place)).unwrap().push(record);
     }
 
     fn cut(&mut self) {
-        let seq = self.target.seq();
-        self.run().cut(seq);
+        let target = self.target.clone();
+        self.run().cut_to(|record| !is_at_or_after(record, &target));
     }
 
-    fn seal(&mut self, kind: u16, body: Vec<u8>) {
-        let mut record = Record::new(
-            self.loot.next + self.used_keys,
-            (winseal::store::now() - self.loot.clock_offset) as u64,
-            kind,
-            body,
-        );
-        record.seal(self.loot.keys[self.used_keys as usize]);
-        self.used_keys += 1;
+    fn seal(&mut self, lane: u8, kind: u16, body: Vec<u8>) {
+        let (used, time) = (&mut self.used_keys[usize::from(lane)], winseal::store::now() - self.loot.clock_offset);
+        let mut record = Record::new(self.loot.next[usize::from(lane)] + *used, time as u64, kind, body);
+        record.header.lane = lane;
+        record.seal(self.loot.keys[usize::from(lane)][*used as usize]);
+        *used += 1;
         self.run().push(Block::Records(vec![record]));
     }
 
-    fn note(&mut self, note: &Note) {
-        self.seal(kind::NOTE, note.encode());
+    fn note(&mut self, lane: u8, note: &Note) {
+        self.seal(lane, kind::NOTE, note.encode());
     }
 
-    fn heartbeat(&mut self, durable: u64) {
-        self.note(&Note::Heartbeat { durable, clock_offset: self.loot.clock_offset });
+    fn heartbeat(&mut self, durable: &[u64]) {
+        (0..durable.len() as u8)
+            .for_each(|lane| self.note(lane, &Note::heartbeat(lane, durable, self.loot.clock_offset)));
     }
 
     /// Closed runs of its own, which claim to be two hours old.
@@ -292,11 +329,19 @@ impl Attempt<'_> {
         if self.folder.runs.get(1).is_none_or(|run| run.segments.is_empty()) {
             return [(); 3].map(|()| as_it_is.clone());
         }
-        self.heartbeat(0);
+        let lanes = self.loot.next.len();
+        self.heartbeat(&vec![0; lanes]);
         let running = self.folder.clone();
-        self.note(&Note::Close(Close::default()));
+        (0..lanes as u8).for_each(|lane| self.note(lane, &Note::Close(Close::default())));
         self.run().segments.iter_mut().for_each(|segment| segment.is_ended = true);
         [as_it_is, running, self.folder]
+    }
+}
+
+fn is_at_or_after(record: &Record, target: &Record) -> bool {
+    match record.header.lane == target.header.lane {
+        true => record.seq() >= target.seq(),
+        false => record.header.time >= target.header.time,
     }
 }
 
@@ -339,26 +384,56 @@ fn assert_caught(scratch: &Scratch, name: &str, attempt: Attempt) -> Vec<Value> 
     findings
 }
 
-fn assert_the_rest_is_shown(scratch: &Scratch, name: &str, loot: &Loot, spoilt: std::ops::RangeInclusive<u64>) {
-    let mut shown = BTreeSet::new();
-    scratch.log("forged").for_each_event(|header, _| _ = shown.insert((header.seq, header.time, header.pid)));
+fn assert_the_rest_is_shown(scratch: &Scratch, name: &str, loot: &Loot, is_spoilt: impl Fn(&Record) -> bool) {
+    let (mut shown, key) = (BTreeSet::new(), |header: &Header| (header.lane, header.seq, header.time, header.pid));
+    scratch.log("forged").for_each_event(|header, _| _ = shown.insert(key(header)));
     let firsts =
         loot.folder.runs.iter().flat_map(Run::records).filter(|record| record.header.flags & flags::CONTINUED == 0);
-    let hidden: Vec<u64> =
-        firsts.filter(|it| !shown.contains(&(it.header.seq, it.header.time, it.header.pid))).map(Record::seq).collect();
-    assert!(hidden.iter().all(|seq| spoilt.contains(seq)), "{name}: {hidden:?}");
+    let hidden: Vec<_> =
+        firsts.filter(|it| !shown.contains(&key(&it.header)) && !is_spoilt(it)).map(Record::place).collect();
+    assert!(hidden.is_empty(), "{name}: {hidden:?}");
+}
+
+/// What may go unshown along with the target and the record before it.
+fn spoilt_with(loot: &Loot, target: &Record) -> BTreeSet<(u8, u64)> {
+    let ((lane, seq), mut run) = (target.place(), loot.folder.runs[1].clone());
+    let (touched, has_sums) = ([(lane, seq - 1), (lane, seq)], run.opening.tagging() == Some(Tagging::Block));
+    let blocks =
+        run.record_lists().filter(|records| has_sums && records.iter().any(|it| touched.contains(&it.place())));
+    blocks.flatten().map(|record| record.place()).chain(touched).collect()
 }
 
 #[test]
 fn nothing_from_before_the_break_in_can_be_changed_for_exit_0_or_4() {
+    every_attack_is_caught(&[]);
+}
+
+#[test]
+fn nor_with_block_tags() {
+    every_attack_is_caught(&["--tags", "block"]);
+}
+
+#[test]
+fn nor_with_a_lane_for_each_cpu() {
+    every_attack_is_caught(&["--lanes", "per-cpu"]);
+}
+
+#[test]
+fn nor_with_both() {
+    every_attack_is_caught(&["--lanes", "per-cpu", "--tags", "block"]);
+}
+
+fn every_attack_is_caught(options: &[&str]) {
     let scratch = Scratch::default();
-    let loot = Loot::take(&scratch);
-    let records: Vec<&Record> = loot.folder.runs[1].records().collect();
-    let crime = *records.iter().rfind(|record| record.body.windows(6).any(|bytes| bytes == b"crime\0")).unwrap();
+    let loot = Loot::take(&scratch, options);
+    let crime = crime_in(&loot.folder.runs[1]);
+    let records: Vec<&Record> =
+        loot.folder.runs[1].records().filter(|it| it.header.lane == crime.header.lane).collect();
+    assert_eq!(crime.header.lane > 0, options.contains(&"per-cpu"));
 
     // Its forgeries are sound: while it leaves the past alone, it can say what it likes.
     let mut harmless = loot.attempt(crime);
-    harmless.seal(kind::EXEC, vec![0; 24]);
+    harmless.seal(crime.header.lane, kind::EXEC, vec![0; 24]);
     let [_, running, closed] = harmless.endings();
     running.write(&scratch.path("forged"), &loot.auditor);
     scratch.log("forged").verify(&["--live"]).is("intact", &[]);
@@ -373,13 +448,16 @@ fn nothing_from_before_the_break_in_can_be_changed_for_exit_0_or_4() {
             let (mut attempt, seq) = (loot.attempt(target), target.seq());
             attack(&mut attempt);
             let findings = assert_caught(&scratch, name, attempt);
-            let names_it =
-                |finding: &Value| (finding["first_seq"].as_u64()..=finding["last_seq"].as_u64()).contains(&Some(seq));
+            let names_it = |finding: &Value| {
+                finding["lane"] == target.header.lane
+                    && (finding["first_seq"].as_u64()..=finding["last_seq"].as_u64()).contains(&Some(seq))
+            };
             assert!(
                 findings.iter().any(|finding| finding["verdict"] == "tampered" && names_it(finding)),
                 "{name} {seq}: {findings:#?}"
             );
-            assert_the_rest_is_shown(&scratch, name, &loot, seq - 1..=seq);
+            let spoilt = spoilt_with(&loot, target);
+            assert_the_rest_is_shown(&scratch, name, &loot, |record| spoilt.contains(&record.place()));
         }
     }
     for (name, attack) in ON_THE_LOG {
@@ -387,7 +465,7 @@ fn nothing_from_before_the_break_in_can_be_changed_for_exit_0_or_4() {
         attack(&mut attempt);
         assert_caught(&scratch, name, attempt);
         if name.starts_with("cut") {
-            assert_the_rest_is_shown(&scratch, name, &loot, crime.seq()..=u64::MAX);
+            assert_the_rest_is_shown(&scratch, name, &loot, |record| is_at_or_after(record, crime));
         }
     }
 }

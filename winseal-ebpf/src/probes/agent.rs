@@ -29,7 +29,8 @@ fn winseal_hello(_context: RawTracePointContext) -> i32 {
     0
 }
 
-/// Seals the note that the agent wrote into its cache. The argument is the body's length.
+/// Seals the note that the agent wrote into its cache. The argument is the body's length, and for
+/// an application's entry also its kind in bits 16 to 31 and its pid above those.
 #[raw_tracepoint]
 fn winseal_note(context: RawTracePointContext) -> i32 {
     seal_note(context.arg(0));
@@ -68,14 +69,16 @@ fn winseal_sweep(context: RawTracePointContext) -> i32 {
 }
 
 #[inline(always)]
-fn seal_note(body_bytes: u64) -> Option<()> {
+fn seal_note(argument: u64) -> Option<()> {
+    let (body_bytes, is_entry) = (argument & 0xffff, (argument >> 16) as u16 == kind::APP);
     let (control, cache) = (control()?, Cache::at(NOTE_CACHE)?);
     cache.used().set(0);
     if body_bytes > MAX_BODY_BYTES as u64 {
         return None;
     }
-    let ids = ids_of(Untyped::current_task());
-    Event::start_in(cache, kind::NOTE, 0, ids.pid, ids.pid);
+    let (kind, pid) =
+        if is_entry { (kind::APP, (argument >> 32) as u32) } else { (kind::NOTE, ids_of(Untyped::current_task()).pid) };
+    Event::start_in(cache, kind, 0, pid, pid);
     word!(cache.memory, cursor).set(FRAME_BODY_AT as u64 + body_bytes);
     seal(cache, control, Priority::Note, now()).map(drop)
 }

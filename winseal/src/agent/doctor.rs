@@ -39,6 +39,12 @@ pub async fn examine(options: &Options, server: Result<Option<Client>>) -> Vec<C
     checks.push(Check { name: "lockdown", outcome: lockdown(loaded.as_ref()) });
     checks.push(Check { name: "probes", outcome: probes(loaded) });
     checks.push(Check { name: "namespaces", outcome: Ok(namespaces()) });
+    if options.holding.is_some() {
+        checks.push(Check {
+            name: "hold-exec",
+            outcome: kernel::gate::check().map(|()| good("fanotify can hold execs")).map_err(Into::into),
+        });
+    }
     checks.push(Check { name: "disk", outcome: disk(&options.folder) });
     checks.push(Check { name: "server", outcome: reach(server).await });
     checks

@@ -72,10 +72,11 @@ impl Pacer {
 
     /// Call once for each wake-up.
     pub fn sweep_is_due(&mut self, shared: &Shared, now: Instant) -> bool {
-        let counter = shared.counter();
+        let counter = shared.numbers_taken();
         let events = counter.wrapping_sub(std::mem::replace(&mut self.last_counter, counter));
-        let has_gone_round =
-            self.flushing.has_community() && events >= NUMBERS_A_CHECK * u64::from(shared.cache_count());
+        // Each lane goes round on its own, and with so many events one of them has.
+        let round = NUMBERS_A_CHECK * u64::from(shared.lanes.cache_count() * shared.lanes.count);
+        let has_gone_round = self.flushing.has_community() && events >= round;
         let is_due =
             self.flushing.has_daemon() && !has_gone_round && now - self.last_sweep >= self.flushing.sweep_interval;
         if is_due {

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tracing::{error, info, warn};
 use winseal_common::fields::Field;
+use winseal_common::lanes::EPOCHS_LOADED;
 use winseal_common::record::{flags, kind};
 
+use crate::agent::delivery::{Delivery, Mark, Reach};
 use crate::agent::loss::tally;
 use crate::agent::progress::Progress;
 use crate::agent::vitals::Vitals;
@@ -36,6 +38,7 @@ pub struct Destination {
     pub folder: PathBuf,
     pub segment_bytes: u64,
     pub spool: Arc<Spool>,
+    pub delivery: Arc<Delivery>,
     pub vitals: Arc<Vitals>,
 }
 
@@ -46,15 +49,18 @@ pub struct Journal {
 
     segment: SegmentWriter,
     segment_began: Instant,
+    reach: Arc<Reach>,
     retired: Vec<RetiredSegment>,
     packer: Packer,
-    progress: Progress,
+    progress: Vec<Progress>,
     /// What the log holds once all that was added is written.
     added: Written,
     /// When the first event that waits to be written was sealed.
     sealed_at: Option<i64>,
-    /// Every number below this has been handed to the file system. It stays zero in an adopted run.
-    written_below: u64,
+    /// By lane: every number below this has been handed to the file system. It stays zero in an adopted run.
+    written_below: Vec<u64>,
+    /// What each segment starts with.
+    repeated_bytes: u64,
     disk_is_full: bool,
     /// The containers that the added contexts are in, for the caller to take.
     pub containers_seen: Vec<ContainerRef>,
@@ -65,13 +71,13 @@ pub struct SyncJob {
     retired: Vec<RetiredSegment>,
     current: Arc<SegmentFile>,
     spool: Arc<Spool>,
-    written_below: u64,
+    written_below: Vec<u64>,
     disk_is_full: bool,
 }
 
 pub struct Synced {
-    /// Every number below this is on disk.
-    pub durable_below: u64,
+    /// By lane: every number below this is on disk.
+    pub durable_below: Vec<u64>,
     /// Segments whose end mark found no room.
     unmarked: Vec<RetiredSegment>,
 }
@@ -88,6 +94,7 @@ impl Journal {
         segment.file().sync()?;
         segment.file().sync_name()?;
         Ok(Self {
+            reach: destination.delivery.track(&segment.file().name),
             destination,
             opening: opening.clone(),
             recipients,
@@ -95,10 +102,13 @@ impl Journal {
             segment,
             segment_began: Instant::now(),
             retired: Vec::new(),
-            packer: Packer::default(),
-            progress: Progress::new(),
+            packer: Packer::new(
+                opening.tagging().context("the run is tagged in a way that this winseal does not know")?,
+            ),
+            progress: (0..opening.lanes).map(|_| Progress::new(EPOCHS_LOADED << opening.epoch_bits)).collect(),
             sealed_at: None,
-            written_below: 0,
+            written_below: vec![0; opening.lanes.into()],
+            repeated_bytes: 0,
             disk_is_full: false,
             containers_seen: Vec::new(),
         })
@@ -123,7 +133,10 @@ impl Journal {
     pub fn add_notes(&mut self, frames: &[u8]) -> Result<()> {
         for_each_record(frames, |header, body, _| match (header.kind == kind::NOTE).then(|| Note::parse(body)) {
             Some(Note::Loss(loss)) => tally(&loss, &mut self.added),
-            Some(Note::Close(_)) => self.added.end = header.seq + 1,
+            Some(Note::Close(_)) => {
+                self.added.closed_lanes |= 1 << (header.lane % u64::BITS as u8);
+                self.added.closed_numbers += header.seq + 1;
+            }
             _ => {}
         })?;
         self.add(frames)
@@ -133,7 +146,7 @@ impl Journal {
     fn add(&mut self, frames: &[u8]) -> Result<()> {
         let added = for_each_record(frames, |header, body, tag| {
             self.added.records += 1;
-            self.progress.insert(header.seq);
+            self.progress.get_mut(usize::from(header.lane)).into_iter().for_each(|lane| lane.insert(header.seq));
             if matches!(header.kind, kind::CONTEXT | kind::PROCESS) && header.flags & flags::CONTINUED == 0 {
                 let cgroup = parse_body(body).and_then(|(_, fields)| fields.get(Field::Cgroup));
                 self.containers_seen.extend(cgroup.and_then(|cgroup| container_of(&cgroup.path())));
@@ -147,6 +160,14 @@ impl Journal {
         self.packer.is_full()
     }
 
+    pub fn repeat_announcements(&mut self, sealer: &Sealer) {
+        self.repeated_bytes = 0;
+        for announcements in sealer.handover.announcements() {
+            self.repeated_bytes += announcements.len() as u64;
+            self.announce(announcements);
+        }
+    }
+
     pub fn announce(&mut self, announcements: Vec<u8>) {
         let unique = [&random::<16>()[..], &announcements].concat();
         self.segment.push(frame_kind::ANNOUNCEMENTS, &unique, |output| output.extend(announcements));
@@ -156,7 +177,7 @@ impl Journal {
     pub fn write(&mut self, sealer: &Sealer) -> Result<bool> {
         if !self.packer.is_empty() {
             // A restored machine repeats its key, its counters and perhaps its randomness.
-            let unique = [&random::<16>()[..], &self.packer.fingerprint().to_le_bytes()].concat();
+            let unique = [&random::<16>()[..], &self.packer.tag_sum().to_le_bytes()].concat();
             self.segment.push(frame_kind::RECORDS, &unique, |output| self.packer.finish(output));
         }
         if !self.segment.has_unwritten() {
@@ -174,7 +195,7 @@ impl Journal {
         if std::mem::take(&mut self.disk_is_full) {
             info!("the disk has room again");
         }
-        self.written_below = self.progress.complete_below();
+        self.written_below.iter_mut().zip(&mut self.progress).for_each(|(below, lane)| *below = lane.complete_below());
         self.added.segment_len = self.segment.written();
         // Before the shipper hears of it: a successor takes back whatever was not committed.
         sealer.commit(&self.added);
@@ -184,18 +205,30 @@ impl Journal {
         Ok(true)
     }
 
+    /// The end of what is written.
+    pub fn mark(&self) -> Mark {
+        Mark { reach: self.reach.clone(), len: self.segment.written() }
+    }
+
     pub fn disk_is_full(&self) -> bool {
         self.disk_is_full
     }
 
-    pub fn written_below(&self) -> u64 {
-        self.written_below
+    pub fn written_below(&self, lane: u8) -> u64 {
+        self.written_below[usize::from(lane)]
+    }
+
+    /// Whether every number below these, one for each lane, is written.
+    pub fn has_written(&self, numbers: &[u64]) -> bool {
+        numbers.iter().zip(&self.written_below).all(|(number, below)| number <= below)
     }
 
     /// Starts a new segment if this one is large or old, and says whether it did. Call it after a write.
     pub fn rotate_if_due(&mut self, now: Instant, milestone: impl FnOnce(u64) -> Milestone) -> Result<bool> {
         let Destination { folder, segment_bytes, spool, .. } = &self.destination;
-        let is_due = self.segment.written() >= *segment_bytes || now - self.segment_began >= MAX_SEGMENT_AGE;
+        // Many lanes with many auditors could otherwise fill each segment before its first record.
+        let segment_bytes = (2 * self.repeated_bytes).max(*segment_bytes);
+        let is_due = self.segment.written() >= segment_bytes || now - self.segment_began >= MAX_SEGMENT_AGE;
         if !spool.take_rotation_request() && !is_due {
             return Ok(false);
         }
@@ -205,6 +238,7 @@ impl Journal {
             next => next?,
         };
         self.retired.push(self.segment.retire());
+        self.reach = self.destination.delivery.track(&next.file().name);
         (self.segment, self.segment_began) = (next, now);
         self.added.segment_index += 1;
         Ok(true)
@@ -215,13 +249,13 @@ impl Journal {
             retired: std::mem::take(&mut self.retired),
             current: self.segment.file().clone(),
             spool: self.destination.spool.clone(),
-            written_below: self.written_below,
+            written_below: self.written_below.clone(),
             disk_is_full: self.disk_is_full,
         }
     }
 
     /// Takes back what a job could not finish, and returns how far the log is durable.
-    pub fn synced(&mut self, synced: Synced) -> u64 {
+    pub fn synced(&mut self, synced: Synced) -> Vec<u64> {
         self.retired.extend(synced.unmarked);
         synced.durable_below
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tracing::{info, warn};
-use winseal_common::maps::{EPOCH_BITS, EPOCHS_LOADED};
+use winseal_common::lanes::{EPOCHS_LOADED, Lanes};
 
 use crate::agent::Options;
 use crate::agent::link::LinkKeeper;
@@ -13,7 +13,7 @@ use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, random, with_secrets};
 use crate::proto::Digest;
 use crate::proto::epoch::generate_keys;
-use crate::proto::opening::{Announcement, Head, Opening, TAGS_PER_RECORD};
+use crate::proto::opening::{Announcement, Head, Opening};
 use crate::proto::ratchet::{AnnouncementRatchet, RunKey, tick_of};
 use crate::store::age_keys::{Recipient, wrap};
 use crate::store::machine::Machine;
@@ -58,10 +58,11 @@ impl ChainState {
 }
 
 pub struct Keyring {
-    ratchet: Locked<AnnouncementRatchet>,
+    /// By lane, with how many epochs it has had.
+    ratchets: Vec<(Locked<AnnouncementRatchet>, u64)>,
     opening: Digest,
     auditors: Vec<Recipient>,
-    epochs: u64,
+    epoch_bits: u8,
 }
 
 impl Keyring {
@@ -73,16 +74,18 @@ impl Keyring {
         sealer: &mut Sealer,
         store: impl FnOnce(&Opening, &mut Sealer) -> Result<T>,
     ) -> Result<(Self, Arc<LinkKeeper>, T)> {
-        let (ratchet, mut state, machine) = (Locked::new()?, Locked::<LinkState>::new()?, Machine::this());
+        let (lanes, mut state, machine) = (sealer.shared.lanes, Locked::<LinkState>::new()?, Machine::this());
+        let ratchets = lanes.all().map(|_| Ok((Locked::new()?, 0))).collect::<Result<_>>()?;
         with_secrets(|| {
             let secret = random();
-            let opening = next_opening(folder.inheritance(&machine)?, options, wrap(&secret, &options.auditors));
+            let opening = next_opening(folder.inheritance(&machine)?, options, lanes, wrap(&secret, &options.auditors));
             let (chain, digest) = (opening.chain_id(), opening.digest());
             let run_key = RunKey::new(&secret, &digest);
-            let mut keyring = Self { ratchet, opening: digest, auditors: options.auditors.clone(), epochs: 0 };
-            keyring.ratchet.start(&run_key, 0);
-            while keyring.next_epoch_needs() == 0 {
-                keyring.load_next_epoch(sealer);
+            let (auditors, epoch_bits) = (options.auditors.clone(), opening.epoch_bits);
+            let mut keyring = Self { ratchets, opening: digest, auditors, epoch_bits };
+            for lane in lanes.all() {
+                keyring.ratchets[usize::from(lane)].0.start(&run_key, lane);
+                (0..EPOCHS_LOADED).for_each(|_| drop(keyring.load_next_epoch(sealer, lane)));
             }
 
             let stored = store(&opening, sealer)?;
@@ -93,36 +96,37 @@ impl Keyring {
     }
 
     /// The number below which every record must have come out before the next epoch can be loaded.
-    pub fn next_epoch_needs(&self) -> u64 {
-        (self.epochs + 1).saturating_sub(EPOCHS_LOADED) << EPOCH_BITS
+    pub fn next_epoch_needs(&self, lane: u8) -> u64 {
+        self.limit(lane) - ((EPOCHS_LOADED - 1) << self.epoch_bits)
     }
 
     /// Keys are loaded for every number below this.
-    pub fn limit(&self) -> u64 {
-        self.epochs << EPOCH_BITS
+    pub fn limit(&self, lane: u8) -> u64 {
+        self.ratchets[usize::from(lane)].1 << self.epoch_bits
     }
 
     /// Loads the next epoch's keys. Of its seed, only the wrapped copy remains, in the announcement
     /// that is returned. That must be in the log before any of the epoch's records.
-    pub fn load_next_epoch(&mut self, sealer: &Sealer) -> Vec<u8> {
+    pub fn load_next_epoch(&mut self, sealer: &Sealer, lane: u8) -> Vec<u8> {
+        let ((ratchet, epochs), load) = (&mut self.ratchets[usize::from(lane)], sealer.shared.key_loader(lane));
         let announcement = with_secrets(|| {
-            let (seed, (epoch, key)) = (random(), self.ratchet.advance());
-            generate_keys(&seed, 1 << EPOCH_BITS, |index, key| {
-                sealer.shared.load_key((epoch << EPOCH_BITS) + index as u64, key)
+            let (seed, (epoch, key)) = (random(), ratchet.advance());
+            generate_keys(&seed, 1 << self.epoch_bits, |index, key| {
+                load((epoch << self.epoch_bits) + index as u64, key)
             });
             let unproven =
-                Announcement { lane: 0, epoch, wrapped_seed: wrap(&seed, &self.auditors), proof: Digest::default() };
+                Announcement { lane, epoch, wrapped_seed: wrap(&seed, &self.auditors), proof: Digest::default() };
             Announcement { proof: unproven.proof_under(&key, &self.opening), ..unproven }
         });
         let mut encoded = Vec::new();
         announcement.write(&mut encoded);
-        sealer.handover.add_announcement(&encoded);
-        self.epochs += 1;
+        sealer.handover.add_announcement(lane, &encoded);
+        *epochs += 1;
         encoded
     }
 }
 
-fn next_opening(inheritance: Inheritance, options: &Options, wrapped_secret: Vec<u8>) -> Opening {
+fn next_opening(inheritance: Inheritance, options: &Options, lanes: Lanes, wrapped_secret: Vec<u8>) -> Opening {
     let first = Opening {
         run: 1,
         chain: Digest::default(),
@@ -130,9 +134,9 @@ fn next_opening(inheritance: Inheritance, options: &Options, wrapped_secret: Vec
         time: tick_of(wall_time()),
         link_time: 0,
         host: options.host.clone(),
-        lanes: 1,
-        epoch_bits: EPOCH_BITS,
-        tags: TAGS_PER_RECORD,
+        lanes: lanes.count as u16,
+        epoch_bits: lanes.epoch_bits(),
+        tags: options.tagging as u8,
         wrapped_secret,
         link: Digest::default(),
     };

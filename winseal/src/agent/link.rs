@@ -20,9 +20,9 @@ impl LinkKeeper {
         Self { state: Mutex::new(state), file, lags: AtomicBool::new(false) }
     }
 
-    /// `next_number` must have been read before this call.
-    pub fn milestone(&self, index: u64, next_number: u64) -> Milestone {
-        with_secrets(|| Milestone::new(&self.advance().link, index, vec![next_number]))
+    /// `next_numbers` must have been read before this call.
+    pub fn milestone(&self, index: u64, next_numbers: Vec<u64>) -> Milestone {
+        with_secrets(|| Milestone::new(&self.advance().link, index, next_numbers))
     }
 
     /// Waits for the disk. An older key still links the next run, so a failure ends nothing.

@@ -1,9 +1,12 @@
 //! The agent: keeps the kernel supplied with keys, and moves sealed records to disk and to the server.
 
+mod app;
 mod command;
 mod containers;
+mod delivery;
 pub mod doctor;
 mod flushing;
+mod holds;
 mod journal;
 mod keyring;
 mod link;
@@ -31,17 +34,20 @@ use tokio::time::sleep;
 use tracing::{error, info, warn};
 pub use vitals::Status;
 
+use crate::agent::app::Entrance;
 use crate::agent::journal::Destination;
 use crate::agent::keyring::ChainState;
 use crate::agent::orphans::Orphans;
 use crate::agent::recorder::Recorder;
 use crate::agent::ship::Shipper;
 use crate::agent::vitals::Vitals;
+use crate::kernel::gate::Holding;
 use crate::kernel::pins::Pins;
 use crate::kernel::signal::{Stop, StopSignals};
 use crate::kernel::{Probes, Selection};
 use crate::monitor;
 use crate::proto::note::Close;
+use crate::proto::pack::Tagging;
 use crate::ssh::client::Client;
 use crate::store::age_keys::Recipient;
 use crate::store::spool::{Bound, Spool};
@@ -58,6 +64,7 @@ pub struct Options {
     pub readers: Vec<Recipient>,
     pub selection: Selection,
     pub flushing: Flushing,
+    pub tagging: Tagging,
     /// Whether to raise the priority of the thread that drains the kernel.
     pub realtime: bool,
     /// The options as they are sealed in the log.
@@ -70,6 +77,8 @@ pub struct Options {
     pub instance: Option<String>,
     /// The address at which to serve metrics.
     pub metrics: Option<String>,
+    pub app_socket: Option<PathBuf>,
+    pub holding: Option<Holding>,
     /// How long to wait for the server when stopping.
     pub drain_timeout: Duration,
     /// Empty unless the scope is a command.
@@ -104,7 +113,13 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
             _ = signals.next() => return Ok(0),
         }
     }
+    let entrance = options.app_socket.as_ref().map(|path| Entrance::open(path, destination, options.spool.may_expire));
+    let (mut entrance, desk) = entrance.transpose()?.unzip();
+    if options.holding.is_some() && !destination.spool.has_server() {
+        warn!("with no --remote, --hold-exec only notes each attempt");
+    }
     let mut recorder = Recorder::start(probes, folder, pins.as_ref(), destination, &options)?;
+    recorder.desk = desk;
     // Only now, and their probes run before ours, so that no call falls between the two.
     orphans.stop_recording();
     chain.announce(recorder.opening());
@@ -126,6 +141,7 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
                 recorder.record_until(Ending::next(&mut signals, &options)).await?
             }
         };
+        answer_last_entries(&mut recorder, entrance.take()).await?;
         let stop = match ending {
             Ending::Stop(stop) => stop,
             Ending::HandOver(asked_by) => {
@@ -140,9 +156,17 @@ pub async fn run(options: Options, server: Option<Client>) -> Result<u8> {
     } else {
         recorder.record_until(command::supervise(&options.command, &mut signals)).await?
     };
+    answer_last_entries(&mut recorder, entrance).await?;
     recorder.close(close).await?;
     premises.leave(&mut signals, &options).await;
     Ok(status)
+}
+
+async fn answer_last_entries(recorder: &mut Recorder, entrance: Option<Entrance>) -> Result<()> {
+    match entrance {
+        Some(entrance) => recorder.record_until(entrance.close()).await,
+        None => Ok(()),
+    }
 }
 
 /// Closes what earlier agents left in the kernel, and starts nothing. Returns whether that worked.
@@ -217,8 +241,13 @@ impl Premises {
         let orphans = pins.as_ref().map(|pins| Orphans::adopt(pins, folder.path(), &chain)).transpose()?;
         let spool = Arc::new(Spool::open(folder.path(), remote.clone(), options.spool)?);
         let vitals = Arc::new(Vitals::new(spool.clone(), remote, options.spool.max_bytes));
-        let destination =
-            Destination { folder: options.folder.clone(), segment_bytes: options.segment_bytes, spool, vitals };
+        let destination = Destination {
+            folder: options.folder.clone(),
+            segment_bytes: options.segment_bytes,
+            spool,
+            delivery: Arc::default(),
+            vitals,
+        };
         let shipper = match server {
             Some(server) => Some(Shipper::start(server, &destination, &folder, options).await?),
             None => None,
@@ -264,5 +293,5 @@ fn publish(vitals: &Arc<Vitals>, options: &Options) -> Result<()> {
 
 fn close_for(stop: &Stop) -> Close {
     let (by_pid, by_uid) = stop.sender.unzip();
-    Close { reason: format!("stopped by {}", stop.name), by_pid, by_uid }
+    Close { reason: format!("stopped by {}", stop.name), by_pid, by_uid, ..Close::default() }
 }

@@ -77,7 +77,7 @@ async fn close(
     is_in_a_hurry: bool,
 ) -> Result<()> {
     let written = sealer.handover.written();
-    if written.end != 0 {
+    if written.closed_lanes.count_ones() == sealer.shared.lanes.count {
         return Ok(sealer.unpin()?);
     }
     let Note::Run(mut info) = Note::parse(&sealer.handover.run_note()) else {
@@ -96,12 +96,11 @@ async fn close(
     let loss = LossWatch::new(journal.added(), destination.vitals.clone());
     let mut scribe = Scribe::new(sealer, journal, loss, Containers::new(host_root.to_owned()));
     scribe.is_in_a_hurry = is_in_a_hurry;
-    if scribe.journal.added().end == 0 {
-        scribe.sealer.shared.publish_limit(scribe.sealer.handover.limit());
-        scribe.begin_segment(&info)?;
+    if scribe.is_closing() {
+        scribe.journal.repeat_announcements(&scribe.sealer);
     } else {
-        // Nothing may be sealed after the close.
-        scribe.journal.announce(scribe.sealer.handover.announcements());
+        scribe.sealer.lift_rationing();
+        scribe.begin_segment(&info)?;
     }
-    scribe.close(Close { reason: reason.to_owned(), by_pid, by_uid }).await
+    scribe.close(Close { reason: reason.to_owned(), by_pid, by_uid, ..Close::default() }).await
 }

@@ -8,12 +8,14 @@ use anyhow::{Result, ensure};
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{error, info, warn};
-use winseal_common::maps::{EPOCH_BITS, Priority};
+use winseal_common::maps::Priority;
 use winseal_common::record::MAX_BODY_BYTES;
 
 use crate::agent::Options;
+use crate::agent::app::Desk;
 use crate::agent::containers::Containers;
 use crate::agent::flushing::Pacer;
+use crate::agent::holds::Holds;
 use crate::agent::journal::{Destination, Journal};
 use crate::agent::keyring::Keyring;
 use crate::agent::link::LinkKeeper;
@@ -22,6 +24,7 @@ use crate::agent::priority::Precedence;
 use crate::agent::scribe::{FULL_DISK_RETRY, Scribe};
 use crate::agent::vitals::Vitals;
 use crate::kernel::clock::{Timer, WallClock};
+use crate::kernel::gate::Gate;
 use crate::kernel::handover::Written;
 use crate::kernel::pins::Pins;
 use crate::kernel::{Probes, Sealer, Snapshot};
@@ -48,6 +51,8 @@ pub struct Recorder {
     spool: Arc<Spool>,
     room: Room,
     vitals: Arc<Vitals>,
+    holds: Option<Holds>,
+    pub desk: Option<Desk>,
 }
 
 /// What to wait for after a round of work.
@@ -70,6 +75,12 @@ impl Recorder {
     ) -> Result<Self> {
         let clock = WallClock::open();
         let info = run_info(options, &probes, clock.offset())?;
+        // Before the run is opened, so that a refusal leaves nothing behind.
+        let gate = options
+            .holding
+            .as_ref()
+            .map(|holding| Gate::open(holding, &options.selection, &probes, options.realtime))
+            .transpose()?;
         probes.attach(&mut sealer)?;
         let (keyring, link, journal) = Keyring::open_run(folder, options, &mut sealer, |opening, sealer| {
             let recipients = [&options.auditors[..], &options.readers].concat();
@@ -99,11 +110,13 @@ impl Recorder {
             spool,
             room: Room::Plenty,
             vitals,
+            holds: gate.map(|gate| Holds::new(gate, destination.clone())),
+            desk: None,
         };
 
         recorder.ration_keys()?;
         recorder.scribe.begin_segment(&recorder.info)?;
-        recorder.scribe.heartbeat(0, recorder.info.clock_offset)?;
+        recorder.scribe.heartbeat(&vec![0; recorder.opening().lanes.into()], recorder.info.clock_offset)?;
         recorder.scribe.sealer.shared.arm_loss_marker(true);
         recorder.round()?;
         recorder.vitals.begin_run(recorder.opening());
@@ -118,7 +131,9 @@ impl Recorder {
 
     /// For notes that the log can do without when the spool is full.
     pub fn note_if_room(&mut self, note: Note) -> Result<()> {
-        self.scribe.unsealed.extend((self.room == Room::Plenty).then_some(note));
+        if self.room == Room::Plenty {
+            self.scribe.queue(note);
+        }
         self.scribe.seal_notes()
     }
 
@@ -133,6 +148,7 @@ impl Recorder {
         tick.reset();
         loop {
             let next = self.round()?;
+            self.holds.iter_mut().filter(|_| next == Next::DiskSpace).for_each(Holds::let_all_go);
             let pause = if next == Next::DiskSpace { FULL_DISK_RETRY } else { self.pacer.nap() };
             // The shipper runs on this thread while we wait.
             tokio::select! {
@@ -145,14 +161,16 @@ impl Recorder {
                     self.precedence.review();
                     self.report()?;
                 }
-                Some(note) = self.scribe.containers.next_learnt() => self.scribe.unsealed.push_back(note),
+                Some(note) = self.scribe.containers.next_learnt() => self.scribe.queue(note),
                 Some(synced) = self.scribe.sync.join_next() => {
                     let durable = self.scribe.journal.synced(synced??);
                     if next != Next::DiskSpace {
-                        self.scribe.heartbeat(durable, self.info.clock_offset)?;
+                        self.scribe.heartbeat(&durable, self.info.clock_offset)?;
                     }
                 }
                 () = yield_now(), if next == Next::Nothing => {}
+                Some(stirred) = async { Some(self.holds.as_ref()?.stirred().await) }, if next != Next::Nothing => stirred?,
+                Some(()) = async { self.desk.as_mut()?.arrival().await }, if next != Next::Nothing => {}
                 () = self.spool.nudged.notified() => {}
                 woken = self.scribe.sealer.woken(), if matches!(next, Next::Nap | Next::Event) => woken?,
                 slept = timer.sleep(pause), if matches!(next, Next::Nap | Next::DiskSpace) => slept?,
@@ -161,6 +179,7 @@ impl Recorder {
     }
 
     pub async fn close(mut self, close: Close) -> Result<()> {
+        self.stop_serving()?;
         self.scribe.sealer.shared.set_recording(false);
         // This refills the keys, which the last counts and notes may need.
         while self.round()? == Next::Nothing {
@@ -176,7 +195,13 @@ impl Recorder {
     /// Leaves a pinned run to the next agent, with as much room in the ring as there can be.
     pub fn hand_over(mut self, asked_by: (u32, u32)) -> Result<()> {
         self.scribe.sealer.handover.set_asked_by(asked_by);
+        self.stop_serving()?;
         self.round().map(drop)
+    }
+
+    fn stop_serving(&mut self) -> Result<()> {
+        self.desk = None;
+        self.holds.take().map_or(Ok(()), |holds| holds.close(&mut self.scribe))
     }
 
     /// Moves up to one block from the kernel to the disk, and does what that makes due.
@@ -191,38 +216,51 @@ impl Recorder {
         if !self.scribe.write()? || self.room == Room::None {
             return Ok(Next::DiskSpace);
         }
+        self.holds.iter_mut().try_for_each(|holds| holds.admit(&mut self.scribe))?;
         // One record on an idle CPU must not hold up a heartbeat, or the keys.
-        let sealer = &self.scribe.sealer;
-        let refill_waits = sealer.shared.counter() >= self.keyring.next_epoch_needs() + (1 << EPOCH_BITS);
-        let must_sweep = refill_waits || self.scribe.holds_heartbeat();
+        let (sealer, lanes) = (&self.scribe.sealer, self.scribe.sealer.shared.lanes);
+        let refill_waits =
+            |lane| sealer.shared.counter(lane) >= self.keyring.next_epoch_needs(lane) + (1 << lanes.epoch_bits());
+        let must_sweep = lanes.all().any(refill_waits) || self.scribe.holds_heartbeat() || self.exec_needs_sweep();
         if self.pacer.sweep_is_due(&sealer.shared, now) || must_sweep {
             sealer.sweep(must_sweep)?;
         }
         let took_events = self.scribe.drain()?;
         let has_more = self.scribe.journal.block_is_full();
         self.attend_to_notes(now)?;
+        let took_entries =
+            self.desk.as_mut().filter(|_| !has_more).map_or(Ok(false), |desk| desk.seal(&mut self.scribe))?;
         if !self.scribe.write()? {
             return Ok(Next::DiskSpace);
         }
+        self.desk.iter_mut().for_each(|desk| desk.answer(&self.scribe));
+        self.holds.iter_mut().for_each(|holds| holds.written(&mut self.scribe));
 
         self.scribe.release_heartbeat_if_due()?;
-        if self.refill_is_due() {
-            self.scribe.journal.announce(self.keyring.load_next_epoch(&self.scribe.sealer));
-            self.ration_keys()?;
+        for lane in lanes.all() {
+            if self.refill_is_due(lane) {
+                self.scribe.journal.announce(self.keyring.load_next_epoch(&self.scribe.sealer, lane));
+                self.ration_keys()?;
+            }
         }
         if !self.scribe.write()? {
             return Ok(Next::DiskSpace);
         }
         let shared = &self.scribe.sealer.shared;
-        if self.scribe.journal.rotate_if_due(now, |index| self.link.milestone(index, shared.counter()))? {
+        if self.scribe.journal.rotate_if_due(now, |index| self.link.milestone(index, shared.counters()))? {
             self.scribe.begin_segment(&self.info)?;
             self.scribe.start_sync();
             return Ok(Next::Nothing);
         }
 
         let scribe = &self.scribe;
-        let is_busy = took_events || scribe.holds_heartbeat() || scribe.loss.is_open() || !scribe.unsealed.is_empty();
-        Ok(if has_more || self.refill_is_due() {
+        let is_busy = took_events
+            || scribe.holds_heartbeat()
+            || scribe.loss.is_open()
+            || scribe.unsealed_notes() > 0
+            || self.exec_needs_sweep()
+            || self.desk.as_ref().is_some_and(Desk::is_busy);
+        Ok(if has_more || took_entries || lanes.all().any(|lane| self.refill_is_due(lane)) {
             Next::Nothing
         } else if is_busy || !self.pacer.try_sleep(&scribe.sealer.shared) {
             Next::Nap
@@ -234,8 +272,12 @@ impl Recorder {
         })
     }
 
-    fn refill_is_due(&self) -> bool {
-        self.scribe.journal.written_below() >= self.keyring.next_epoch_needs()
+    fn exec_needs_sweep(&self) -> bool {
+        self.holds.as_ref().is_some_and(Holds::needs_sweep)
+    }
+
+    fn refill_is_due(&self, lane: u8) -> bool {
+        self.scribe.journal.written_below(lane) >= self.keyring.next_epoch_needs(lane)
     }
 
     /// Lets the probes use the loaded keys, or so few that they count as lost what the spool has no
@@ -253,14 +295,14 @@ impl Recorder {
             }
         }
         let shared = &sealer.shared;
-        let refusing = |priority: Priority| shared.counter() + priority.headroom(shared.cache_count().into()) - 1;
-        let limit = self.keyring.limit().min(match room {
-            Room::Plenty => u64::MAX,
-            Room::Low => refusing(Priority::Bulk),
-            Room::None => refusing(Priority::Critical),
-        });
-        if limit != shared.limit() {
-            shared.publish_limit(limit);
+        for lane in shared.lanes.all() {
+            let refusing = |priority: Priority| shared.counter(lane) + shared.lanes.headroom(priority) - 1;
+            let ration = match room {
+                Room::Plenty => u64::MAX,
+                Room::Low => refusing(Priority::Bulk),
+                Room::None => refusing(Priority::Critical),
+            };
+            shared.publish_limit(lane, self.keyring.limit(lane).min(ration));
         }
         Ok(())
     }
@@ -269,12 +311,11 @@ impl Recorder {
         let offset = self.clock.offset();
         if offset.abs_diff(self.info.clock_offset) > CLOCK_STEP_NS {
             self.info.clock_offset = offset;
-            self.scribe.unsealed.push_back(Note::Clock { clock_offset: offset });
+            self.scribe.queue(Note::Clock { clock_offset: offset });
         }
         self.scribe.collect_loss_marker(now)?;
         // The next marker needs a key whatever happens, and notes leave it one.
-        let shared = &self.scribe.sealer.shared;
-        let has_keys = shared.counter() + Priority::Note.headroom(shared.cache_count().into()) <= shared.limit();
+        let has_keys = self.scribe.sealer.shared.keys_for(0, Priority::Note) > 0;
         if has_keys && self.scribe.loss.rearm(&self.scribe.sealer, now) {
             self.scribe.count_loss()?;
         }
@@ -290,8 +331,9 @@ impl Recorder {
     }
 
     fn report(&mut self) -> Result<()> {
-        let counter = self.scribe.sealer.shared.counter();
-        self.vitals.pulse(counter, self.keyring.limit().saturating_sub(counter), self.scribe.journal.disk_is_full());
+        let shared = &self.scribe.sealer.shared;
+        let keys_left = shared.lanes.all().map(|lane| self.keyring.limit(lane).saturating_sub(shared.counter(lane)));
+        self.vitals.pulse(shared.numbers_taken(), keys_left.min().unwrap_or(0), self.scribe.journal.disk_is_full());
         Ok(self.scribe.loss.look(&self.scribe.sealer)?)
     }
 }

@@ -27,10 +27,10 @@ pub struct Scribe {
     pub journal: Journal,
     pub loss: LossWatch,
     pub containers: Containers,
-    /// Notes that wait for a key.
-    pub unsealed: VecDeque<Note>,
-    /// A heartbeat's number, until every lower number is written.
-    held_heartbeat: Option<u64>,
+    /// Notes that wait for a key, with their lanes.
+    unsealed: VecDeque<(u8, Note)>,
+    /// The number of each lane's heartbeat, until every lower number is written.
+    held_heartbeats: Option<Vec<u64>>,
     /// Whether closing gives up when the disk stays full.
     pub is_in_a_hurry: bool,
     pub sync: JoinSet<Result<Synced, store::Error>>,
@@ -44,7 +44,7 @@ impl Scribe {
             loss,
             containers,
             unsealed: VecDeque::new(),
-            held_heartbeat: None,
+            held_heartbeats: None,
             is_in_a_hurry: true,
             sync: JoinSet::new(),
         }
@@ -69,19 +69,29 @@ impl Scribe {
 
     /// Repeats what a reader needs, so that the segment can be read after older ones have expired.
     pub fn begin_segment(&mut self, info: &RunInfo) -> Result<()> {
-        self.journal.announce(self.sealer.handover.announcements());
+        self.journal.repeat_announcements(&self.sealer);
         self.containers.begin_segment();
-        self.unsealed.push_front(Note::Run(Box::new(info.clone())));
+        self.sealer.shared.lanes.all().skip(1).for_each(|lane| self.unsealed.push_front((lane, Note::Segment)));
+        self.unsealed.push_front((0, Note::Run(Box::new(info.clone()))));
         self.seal_notes()?;
         self.sealer.shared.next_generation();
         Ok(())
     }
 
+    /// It is sealed by the next [`Self::seal_notes`] that finds a key.
+    pub fn queue(&mut self, note: Note) {
+        self.unsealed.push_back((0, note));
+    }
+
+    pub fn unsealed_notes(&self) -> usize {
+        self.unsealed.len()
+    }
+
     pub fn seal_notes(&mut self) -> Result<()> {
         let seen = self.journal.containers_seen.drain(..);
-        self.unsealed.extend(seen.filter_map(|container| self.containers.notice(container)));
-        while let Some(note) = self.unsealed.front()
-            && let Some(frame) = self.sealer.seal_note(&note.encode())?
+        self.unsealed.extend(seen.filter_map(|container| Some((0, self.containers.notice(container)?))));
+        while let Some((lane, note)) = self.unsealed.front()
+            && let Some(frame) = self.sealer.seal_note(*lane, &note.encode())?
         {
             self.journal.add_notes(&frame)?;
             self.unsealed.pop_front();
@@ -105,33 +115,41 @@ impl Scribe {
                 ),
                 total => warn!("{total} events went unrecorded ({:?}); the log says so", loss.lost),
             }
-            self.unsealed.push_back(Note::Loss(loss));
+            self.queue(Note::Loss(loss));
         }
         Ok(())
     }
 
     /// A heartbeat is written only after every lower number, so a hole below one is never innocent.
-    pub fn heartbeat(&mut self, durable: u64, clock_offset: i64) -> Result<()> {
+    pub fn heartbeat(&mut self, durable: &[u64], clock_offset: i64) -> Result<()> {
         if !self.loss.is_open() {
             self.count_loss()?;
         }
-        if self.held_heartbeat.is_none() {
-            let frame = self.sealer.seal_heartbeat(&Note::Heartbeat { durable, clock_offset }.encode())?;
-            self.held_heartbeat = frame.and_then(|frame| first_header(&frame)).map(|header| header.seq);
+        if self.held_heartbeats.is_none() {
+            let seal = |lane| {
+                let frame = self.sealer.seal_heartbeat(lane, &Note::heartbeat(lane, durable, clock_offset).encode())?;
+                Ok(frame.and_then(|frame| first_header(&frame)).map_or(0, |header| header.seq))
+            };
+            self.held_heartbeats = Some(self.sealer.shared.lanes.all().map(seal).collect::<Result<_>>()?);
         }
         Ok(())
     }
 
     pub fn holds_heartbeat(&self) -> bool {
-        self.held_heartbeat.is_some()
+        self.held_heartbeats.is_some()
     }
 
     /// Call it after a write.
     pub fn release_heartbeat_if_due(&mut self) -> Result<()> {
-        match self.held_heartbeat.take_if(|seq| *seq <= self.journal.written_below()) {
-            Some(_) => self.journal.add_notes(&self.sealer.release_heartbeat()),
+        match self.held_heartbeats.take_if(|numbers| self.journal.has_written(numbers)) {
+            Some(_) => self.journal.add_notes(&self.sealer.release_heartbeats()),
             None => Ok(()),
         }
+    }
+
+    /// Whether some lane has its close. Nothing but the others' may be sealed after that.
+    pub fn is_closing(&self) -> bool {
+        self.journal.added().closed_lanes != 0
     }
 
     pub fn start_sync(&mut self) {
@@ -145,17 +163,22 @@ impl Scribe {
     /// disk has no room for that, a pinned run is left for the next agent.
     pub async fn close(mut self, close: Close) -> Result<()> {
         self.sealer.shared.set_recording(false);
-        if self.journal.added().end == 0 && self.write_all_records().await? {
+        let mut durable = self.is_closing().then(Vec::new);
+        if durable.is_none() {
+            durable = self.write_all_records().await?;
             // On disk first: the close says that no crash can explain a hole.
             self.finish_syncs().await?;
             self.start_sync();
             self.finish_syncs().await?;
-            self.unsealed.push_back(Note::Close(close));
+        }
+        if let Some(durable) = durable {
+            let open = self.sealer.shared.lanes.all().filter(|lane| self.journal.added().closed_lanes >> lane & 1 == 0);
+            self.unsealed.extend(open.map(|lane| (lane, Note::close(lane, &durable, &close))));
             self.seal_notes()?;
         }
         // A probe that was stalled all this time may have taken a number for the loss marker.
         let deadline = Instant::now() + PATIENCE;
-        while self.journal.added().records < self.journal.added().end && pause_until(deadline).await {
+        while self.journal.added().records < self.journal.added().closed_numbers && pause_until(deadline).await {
             self.collect_loss_marker(deadline)?;
         }
         self.write_patiently().await?;
@@ -163,15 +186,15 @@ impl Scribe {
         let job = self.journal.last_sync_job();
         spawn_blocking(|| job.run()).await??;
 
-        let is_closed = self.journal.added().end != 0;
+        let is_closed = self.journal.added().closed_lanes.count_ones() == self.sealer.shared.lanes.count;
         self.sealer.unpin()?;
         ensure!(is_closed, "somebody else has taken records or keys out of the kernel, so the run stays unclosed");
         Ok(())
     }
 
-    /// Returns whether every number that was taken is written.
-    async fn write_all_records(&mut self) -> Result<bool> {
-        self.sealer.shared.publish_limit(self.sealer.handover.limit());
+    /// Returns each lane's next number, if every number that was taken is written.
+    async fn write_all_records(&mut self) -> Result<Option<Vec<u64>>> {
+        self.sealer.lift_rationing();
         self.empty_ring().await?;
         let (deadline, mut is_first) = (Instant::now() + PATIENCE, true);
         while self.sealer.unfold(std::mem::take(&mut is_first))? && pause_until(deadline).await {
@@ -194,12 +217,12 @@ impl Scribe {
         self.settle().await?;
         self.containers.hurry();
         while let Ok(Some(note)) = timeout(LAST_LOOKUP_TIME, self.containers.next_learnt()).await {
-            self.unsealed.push_back(note);
+            self.queue(note);
         }
         self.settle().await
     }
 
-    async fn settle(&mut self) -> Result<bool> {
+    async fn settle(&mut self) -> Result<Option<Vec<u64>>> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             self.empty_ring().await?;
@@ -207,9 +230,10 @@ impl Scribe {
             self.release_heartbeat_if_due()?;
             self.seal_notes()?;
             self.write_patiently().await?;
-            let is_whole = self.journal.added().records == self.sealer.shared.counter() && self.unsealed.is_empty();
+            let numbers = self.sealer.shared.counters();
+            let is_whole = self.journal.added().records == numbers.iter().sum::<u64>() && self.unsealed.is_empty();
             if is_whole || !pause_until(deadline).await {
-                return Ok(is_whole);
+                return Ok(is_whole.then_some(numbers));
             }
         }
     }

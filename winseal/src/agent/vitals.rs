@@ -28,6 +28,10 @@ pub struct Vitals {
     window: Histogram,
     lost: Family<[(&'static str, &'static str); 1], Counter>,
     pub skipped: Counter,
+    pub entries: Counter,
+    pub refused_entries: Counter,
+    pub held_execs: Counter,
+    pub unheld_execs: Counter,
     state: Mutex<State>,
 }
 
@@ -75,8 +79,20 @@ impl Vitals {
         let status = Status { pid: std::process::id(), max_spool_bytes, server, ..Status::default() };
         let state =
             Mutex::new(State { status, pulse: Instant::now(), disk_is_full: false, acknowledged: Instant::now() });
-        let (window, (lost, skipped)) = (Histogram::new(WINDOW_BUCKETS), Default::default());
-        Self { spool, clock: WallClock::open(), window, lost, skipped, state }
+        let (window, (lost, skipped, entries, refused_entries, held_execs, unheld_execs)) =
+            (Histogram::new(WINDOW_BUCKETS), Default::default());
+        Self {
+            spool,
+            clock: WallClock::open(),
+            window,
+            lost,
+            skipped,
+            entries,
+            refused_entries,
+            held_execs,
+            unheld_execs,
+            state,
+        }
     }
 
     pub fn begin_run(&self, opening: &Opening) {
@@ -152,11 +168,19 @@ impl Monitored for Vitals {
         registry.register("records", "Records sealed in this run", ConstCounter::new(status.records));
         registry.register("lost_events", "Events that went unrecorded", self.lost.clone());
         registry.register("skipped_probes", "Times that the kernel skipped a probe", self.skipped.clone());
+        registry.register("app_entries", "Applications' entries that were sealed", self.entries.clone());
+        registry.register("app_refusals", "Applications' lines that were refused", self.refused_entries.clone());
+        registry.register(
+            "held_execs",
+            "Execs that waited until the server had their attempt",
+            self.held_execs.clone(),
+        );
+        registry.register("unheld_execs", "Execs that went ahead without that", self.unheld_execs.clone());
         let help = "From sealing a block's first event to the server's receipt, or with no server to the file";
         registry.register("window_seconds", help, self.window.clone());
         let mut gauge = |name: &str, help: &str, value: f64| registry.register(name, help, ConstGauge::new(value));
         gauge("run", "The number of this run", status.run as f64);
-        gauge("keys_left", "Unused keys in the kernel", status.keys_left as f64);
+        gauge("keys_left", "Unused keys in the kernel, in the lane that has the fewest", status.keys_left as f64);
         gauge("spool_bytes", "The size of the segments on the host", status.spool_bytes as f64);
         if let Some(most) = status.max_spool_bytes {
             gauge("spool_limit_bytes", "The value of --max-spool", most as f64);

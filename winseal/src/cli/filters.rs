@@ -4,9 +4,10 @@ use winseal_common::calls::{CALLS, Class};
 
 use crate::cli::selection::class;
 use crate::inspect::address::AddressPattern;
-use crate::inspect::decode::OTHER_EVENTS;
+use crate::inspect::decode::{NOTED_EVENTS, OTHER_EVENTS};
 use crate::inspect::filter::{Filter, PathPattern, ProcessName};
 use crate::proto::period::Period;
+use crate::proto::text::escape;
 
 /// A call that succeeds appears under the first name, and one that fails under its own.
 const SYNONYMS: [&[&str]; 3] =
@@ -16,7 +17,7 @@ const SYNONYMS: [&[&str]; 3] =
 #[command(next_help_heading = "Filters (an event must pass each; repeat one to allow several values)")]
 #[group(id = "filters")]
 pub struct Args {
-    /// A syscall, or exec, fork, exit, auth or lost. `open` also finds `openat`, and so on
+    /// A syscall, or exec, fork, exit, auth, app or lost. `open` also finds `openat`, and so on
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = event_names)]
     event: Vec<Names>,
     /// A family of events, such as network, process or file
@@ -55,6 +56,9 @@ pub struct Args {
     /// The label of a --watch
     #[arg(long)]
     label: Vec<String>,
+    /// Only applications' entries about this data subject
+    #[arg(long, value_name = "ID")]
+    subject: Vec<String>,
     /// Only calls and logins that failed
     #[arg(long)]
     failed: bool,
@@ -80,6 +84,7 @@ impl Args {
             pods: self.pod.clone(),
             namespaces: self.namespace.clone(),
             labels: self.label.clone(),
+            subjects: self.subject.iter().map(|subject| escape(subject.as_bytes())).collect(),
             only_failed: self.failed,
             ..Filter::default()
         }
@@ -88,7 +93,7 @@ impl Args {
 
 fn event_names(text: &str) -> Result<Names, &'static str> {
     let wanted = text.trim().to_ascii_lowercase();
-    let all = CALLS.iter().map(|call| call.name).chain(OTHER_EVENTS.map(|(_, name, _)| name)).chain(["lost", "note"]);
+    let all = CALLS.iter().map(|call| call.name).chain(OTHER_EVENTS.map(|(_, name, _)| name)).chain(NOTED_EVENTS);
     let variants =
         all.filter(|name| name.strip_prefix(&wanted).is_some_and(|rest| ["", "at", "at2", "4"].contains(&rest)));
     let synonyms =

@@ -10,6 +10,7 @@ mod events;
 mod filters;
 mod hold;
 mod keygen;
+mod log;
 mod ls;
 mod manual;
 mod output;
@@ -52,6 +53,8 @@ enum Command {
     Unpin(Box<run::Args>),
     /// Say how the agent or the server of a folder is doing
     Status(status::Args),
+    /// Have an agent seal the JSON lines of standard input as application records
+    Log(log::Args),
     /// Take agents' logs over SSH and store them, append-only
     Serve(serve::Args),
     /// Do the same for one agent on stdin and stdout, as a forced command of OpenSSH
@@ -102,6 +105,7 @@ fn dispatch() -> Result<u8> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Unpin(args) => unpin::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Log(args) => log::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Receive(args) => receive::run(&args),
         Command::Ls(args) => ls::run(&args),

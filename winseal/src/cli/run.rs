@@ -12,8 +12,10 @@ use tracing::{info, warn};
 
 use crate::agent::{self, FlushPolicy, Flushing};
 use crate::cli::{name_of, selection, units};
+use crate::kernel::gate::Holding;
 use crate::kernel::{self, Selection};
-use crate::proto::text::{MAX_HOST_NAME_BYTES, is_host_name};
+use crate::proto::pack::Tagging;
+use crate::proto::text::{MAX_HOST_NAME_BYTES, escape, is_host_name};
 use crate::ssh::Remote;
 use crate::ssh::client::Client;
 use crate::store::age_keys::{self, Identities, MAX_RECIPIENTS, Recipient};
@@ -57,6 +59,9 @@ pub struct Args {
     /// Serve /metrics, /healthz and /readyz over HTTP here, as in 127.0.0.1:9477
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
+    /// Seal the entries that applications write to this Unix socket, as JSON lines or with `winseal log`
+    #[arg(long, value_name = "PATH")]
+    app_socket: Option<PathBuf>,
 
     #[command(flatten)]
     selection: selection::Args,
@@ -77,6 +82,22 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = units::size, help_heading = "Server")]
     rekey_limit: u64,
 
+    /// Start no program until the server has all earlier records and the attempt. Needs CAP_SYS_ADMIN
+    #[arg(long, help_heading = "Held execs")]
+    hold_exec: bool,
+    /// Hold only the programs on this path's file system. Repeat for several [default: every local one]
+    #[arg(long, value_name = "PATH", help_heading = "Held execs")]
+    hold_exec_on: Vec<PathBuf>,
+    /// How long an exec waits at most. After that it goes ahead, and the log says so
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = units::duration, help_heading = "Held execs")]
+    hold_timeout: Duration,
+
+    /// How many counters number the records
+    #[arg(long, value_enum, default_value = "one", help_heading = "Tuning")]
+    lanes: Lanes,
+    /// Which tags are stored
+    #[arg(long, value_enum, default_value = "record", help_heading = "Tuning")]
+    tags: Tags,
     /// Who moves records out of the per-CPU caches
     #[arg(long, value_enum, default_value = "hybrid", help_heading = "Tuning")]
     flush: Flush,
@@ -96,6 +117,22 @@ pub struct Args {
     /// Record only this command and its descendants, and exit with its status
     #[arg(last = true, help_heading = "Arguments")]
     command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Lanes {
+    /// It puts the events of all CPUs in one sealed order
+    One,
+    /// Busy CPUs do not slow each other down. Between them, order goes by the clock
+    PerCpu,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Tags {
+    /// That of each record, so that a finding names the record
+    Record,
+    /// The sum for each block, which saves 8 bytes a record. One changed record spoils its whole block
+    Block,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -167,6 +204,7 @@ impl Args {
             by_descent: !self.is_service(),
             cache_age: self.cache_age,
             community_flush: options.flushing.has_community(),
+            lane_per_cpu: self.lanes == Lanes::PerCpu,
             ..self.selection.selection(&self.host_root)?
         };
         Ok(agent::Options { selection, ..options })
@@ -199,6 +237,11 @@ impl Args {
             ensure!(self.pin.is_some(), "--instance needs --pin, which keeps recording between two agents");
             ensure!(is_host_name(instance), "--instance takes letters, digits, dots, dashes and underscores");
         }
+        ensure!(self.hold_exec || self.hold_exec_on.is_empty(), "--hold-exec-on narrows --hold-exec; give that too");
+        ensure!(
+            (Duration::from_millis(1)..=Duration::from_secs(60)).contains(&self.hold_timeout),
+            "--hold-timeout must be from 1ms to 60s"
+        );
         let spool = self.spool()?;
 
         let policy = match self.flush {
@@ -217,6 +260,7 @@ impl Args {
             readers,
             selection: Selection::default(),
             flushing,
+            tagging: if self.tags == Tags::Block { Tagging::Block } else { Tagging::Record },
             policy: self.sealed_policy(),
             // Room is made a segment at a time.
             segment_bytes: self.segment_size.min(spool.max_bytes.map_or(u64::MAX, |most| most / 8)),
@@ -224,6 +268,10 @@ impl Args {
             pin: self.pin.clone(),
             instance: self.instance.clone(),
             metrics: self.metrics.clone(),
+            app_socket: self.app_socket.clone(),
+            holding: self
+                .hold_exec
+                .then(|| Holding { file_systems: self.hold_exec_on.clone(), timeout: self.hold_timeout }),
             drain_timeout: self.drain_timeout,
             command: self.command.clone(),
         })
@@ -286,12 +334,19 @@ impl Args {
         } else {
             "cgroup"
         };
+        let escaped = |path: &Path| escape(path.as_os_str().as_encoded_bytes());
         let policy = [
             ("scope", json!(scope)),
             ("remote", json!(self.remote().map(ToString::to_string))),
             ("max_spool", json!(self.spool().ok().and_then(|bound| bound.max_bytes))),
             ("when_full", name_of(&self.when_full).into()),
             ("pinned", self.pin.is_some().into()),
+            ("app_socket", json!(self.app_socket.as_deref().map(escaped))),
+            ("hold_exec", self.hold_exec.into()),
+            ("hold_exec_on", self.hold_exec_on.iter().map(|path| escaped(path)).collect()),
+            ("hold_timeout_ns", json!(self.hold_exec.then_some(self.hold_timeout.as_nanos() as u64))),
+            ("lanes", name_of(&self.lanes).into()),
+            ("tags", name_of(&self.tags).into()),
             ("flush", name_of(&self.flush).into()),
             ("cache_age_ns", json!(self.cache_age.as_nanos() as u64)),
             ("sweep_interval_ns", json!(self.sweep_interval.as_nanos() as u64)),

@@ -32,6 +32,7 @@ pub struct Filter {
     pub pods: Vec<String>,
     pub namespaces: Vec<String>,
     pub labels: Vec<String>,
+    pub subjects: Vec<String>,
     pub only_failed: bool,
     /// The processes found to descend from `ancestors`. A later run may not show that any more.
     pub descendants: HashSet<Rc<str>>,
@@ -61,6 +62,7 @@ impl Filter {
         (self.with_internal || !event.is_internal)
             && self.period.contains(event.time)
             && any(&self.events, |name| *name == event.name)
+            && any(&self.subjects, |subject| event.details.text("subject") == Some(subject))
             && any(&self.classes, |class| Some(*class) == event.class)
             && any(&self.pids, |pid| event.has_actor && *pid == event.header.pid)
             && (!self.only_failed || event.has_failed() || event.name == "auth")
@@ -74,7 +76,7 @@ impl Filter {
         let texts = |names: &'static [&str]| names.iter().filter_map(|name| details.text(name));
         let labels = || details.text("label").into_iter().chain(details.texts("labels"));
         self.has_place(
-            texts(&["path", "new_path", "filename"]),
+            texts(&["path", "new_path", "filename", "location"]),
             texts(&["remote", "new_remote"]).chain(details.texts("remotes")),
         ) && any(&self.labels, |wanted| labels().any(|label| label == wanted))
             && (!self.only_failed

@@ -4,17 +4,22 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use winseal_common::lanes::EPOCHS_LOADED;
+use winseal_common::mac::P;
+
 use crate::proto::Digest;
 use crate::proto::epoch::{OneTimeKey, epoch_keys};
 use crate::proto::opening::{Announcement, Opening};
-use crate::proto::pack::Record;
+use crate::proto::pack::{Record, Unpacked};
 use crate::proto::ratchet::RunKey;
 use crate::store::age_keys::Identities;
 
-/// Expanded keys take 16 bytes each. Records arrive nearly in order, so few are needed at once.
-const EXPANDED_KEYS_KEPT: usize = 1 << 20;
+/// Expanded keys take 16 bytes each. Records arrive nearly in order, so a lane needs few at once.
+const LEAST_KEYS_KEPT: usize = 1 << 17;
 /// A restored snapshot announces an epoch again, with another seed.
 const MAX_SEEDS_PER_EPOCH: usize = 8;
+/// A block's sum does not say which seed each of its epochs had. Each choice tried is also a guess for a forger.
+const MAX_CHOICES_OF_SEEDS: usize = 4096;
 
 /// Junk that hops between epochs must not cost an expansion for each record.
 const MAX_EXPANSIONS_PER_EPOCH: u32 = 16;
@@ -24,6 +29,9 @@ type EpochId = (u8, u64);
 /// For each seed that was announced for an epoch, its keys.
 type Expanded = Arc<OnceLock<Vec<Vec<OneTimeKey>>>>;
 
+/// The epoch that a lane's last record was in.
+type Recent = Option<(u64, Option<Expanded>)>;
+
 pub struct RunKeys<'a> {
     identities: &'a Identities,
     run_key: &'a RunKey,
@@ -31,7 +39,8 @@ pub struct RunKeys<'a> {
     epoch_bits: u8,
     /// With how often each epoch was expanded.
     announced: BTreeMap<EpochId, (Vec<Announcement>, AtomicU32)>,
-    expanded: Mutex<VecDeque<(EpochId, Expanded)>>,
+    /// By lane, or a busy one would push out the epoch that an idle one needs each second.
+    expanded: Vec<Mutex<VecDeque<(EpochId, Expanded)>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,11 +48,13 @@ pub enum Check {
     Good,
     BadTag,
     Unannounced,
+    /// A block has too many epochs that were announced more than once.
+    Undecided,
 }
 
 impl<'a> RunKeys<'a> {
     pub fn new(identities: &'a Identities, run_key: &'a RunKey, opening: &Opening) -> Self {
-        let (announced, expanded) = Default::default();
+        let (announced, expanded) = (BTreeMap::new(), (0..opening.lanes).map(|_| Mutex::default()).collect());
         Self { identities, run_key, opening: opening.digest(), epoch_bits: opening.epoch_bits, announced, expanded }
     }
 
@@ -53,48 +64,89 @@ impl<'a> RunKeys<'a> {
         if self.announced.get(&id).is_some_and(|(known, _)| known.contains(&announcement)) {
             return true;
         }
-        if announcement.proof != announcement.proof_under(&self.run_key.announcement_key(id.0, id.1), &self.opening) {
+        let is_vouched_for =
+            announcement.proof == announcement.proof_under(&self.run_key.announcement_key(id.0, id.1), &self.opening);
+        let Some(expanded) = self.expanded.get_mut(usize::from(id.0)).filter(|_| is_vouched_for) else {
             return false;
-        }
+        };
         let (known, _) = self.announced.entry(id).or_default();
         if known.len() < MAX_SEEDS_PER_EPOCH {
             known.push(announcement);
-            self.expanded.get_mut().expect("no holder panics").retain(|(expanded, _)| *expanded != id);
+            expanded.get_mut().expect("no holder panics").retain(|(expanded, _)| *expanded != id);
         }
         true
     }
 
-    /// Checks the tags of a block's records.
-    pub fn check<'r>(&self, records: impl Iterator<Item = Record<'r>>) -> Vec<Check> {
-        let mut current: Option<(EpochId, Option<Expanded>)> = None;
-        let checks = records.map(|record| {
-            let header = record.header();
-            let id = (header.lane, header.seq >> self.epoch_bits);
-            if current.as_ref().is_none_or(|(known, _)| *known != id) {
-                current = Some((id, self.expand(id)));
-            }
-            let Some(seeds) = current.as_ref().and_then(|(_, expanded)| expanded.as_ref()?.get()) else {
-                return Check::Unannounced;
-            };
-            let index = header.seq as usize & ((1 << self.epoch_bits) - 1);
-            if seeds.iter().any(|keys| keys[index].tag(record.padded, record.len) == record.tag) {
-                Check::Good
-            } else {
-                Check::BadTag
-            }
+    /// For each record of a block. With a sum in place of their tags, they all get the same.
+    pub fn check(&self, block: &Unpacked) -> Vec<Check> {
+        let mut recent = vec![None; self.expanded.len()];
+        if let Some(sum) = block.tag_sum {
+            let check = self.check_sum(block, sum, &mut recent);
+            return block.records().map(|_| check).collect();
+        }
+        let checks = block.records().map(|record| match self.tags(&record, &mut recent) {
+            None => Check::Unannounced,
+            Some(mut tags) => match tags.any(|tag| tag == record.tag) {
+                true => Check::Good,
+                false => Check::BadTag,
+            },
         });
         checks.collect()
+    }
+
+    fn check_sum(&self, block: &Unpacked, sum: u64, recent: &mut [Recent]) -> Check {
+        let (mut certain, mut by_seed) = (0, BTreeMap::<EpochId, Vec<u64>>::new());
+        let mut numbers = Vec::new();
+        for record in block.records() {
+            let Some(tags) = self.tags(&record, recent) else {
+                return Check::Unannounced;
+            };
+            let header = record.header();
+            numbers.push(u64::from(header.lane) << 56 | header.seq);
+            if tags.len() == 1 {
+                certain = tags.fold(certain, add);
+            } else {
+                let sums =
+                    by_seed.entry((header.lane, header.seq >> self.epoch_bits)).or_insert_with(|| vec![0; tags.len()]);
+                sums.iter_mut().zip(tags).for_each(|(sum, tag)| *sum = add(*sum, tag));
+            }
+        }
+        // Two records under one key can be changed in opposite ways, and their sum stays the same.
+        numbers.sort();
+        if numbers.array_windows().any(|[one, next]| one == next) {
+            return Check::BadTag;
+        }
+        let mut totals = vec![certain];
+        for sums in by_seed.values() {
+            if totals.len() * sums.len() > MAX_CHOICES_OF_SEEDS {
+                return Check::Undecided;
+            }
+            totals = totals.iter().flat_map(|total| sums.iter().map(|sum| add(*total, *sum))).collect();
+        }
+        if totals.contains(&sum) { Check::Good } else { Check::BadTag }
+    }
+
+    /// The record's tag under each seed of its epoch. `None` if that was not announced.
+    #[inline(always)]
+    fn tags(&self, record: &Record, recent: &mut [Recent]) -> Option<impl ExactSizeIterator<Item = u64>> {
+        let header = record.header();
+        let (epoch, of_lane) = (header.seq >> self.epoch_bits, recent.get_mut(usize::from(header.lane))?);
+        if of_lane.as_ref().is_none_or(|(known, _)| *known != epoch) {
+            *of_lane = Some((epoch, self.expand((header.lane, epoch))));
+        }
+        let index = header.seq as usize & ((1 << self.epoch_bits) - 1);
+        Some(of_lane.as_ref()?.1.as_ref()?.get()?.iter().map(move |keys| keys[index].tag(record.padded, record.len)))
     }
 
     fn expand(&self, id: EpochId) -> Option<Expanded> {
         let (announcements, expansions) = self.announced.get(&id)?;
         let expanded = {
-            let mut recent = self.expanded.lock().expect("no holder panics");
+            let mut recent = self.expanded[usize::from(id.0)].lock().expect("no holder panics");
             let known = recent.iter().rposition(|(known, _)| *known == id).and_then(|position| recent.remove(position));
             if known.is_none() && expansions.fetch_add(1, Ordering::Relaxed) >= MAX_EXPANSIONS_PER_EPOCH {
                 return None;
             }
-            if recent.len() > EXPANDED_KEYS_KEPT >> self.epoch_bits {
+            if recent.len() > (LEAST_KEYS_KEPT >> self.epoch_bits).max(EPOCHS_LOADED as usize) {
                 recent.pop_front();
             }
             recent.push_back_mut(known.unwrap_or((id, Expanded::default()))).1.clone()
@@ -106,4 +158,11 @@ impl<'a> RunKeys<'a> {
         });
         Some(expanded)
     }
+}
+
+/// Of two reduced tags.
+#[inline]
+fn add(one: u64, other: u64) -> u64 {
+    let sum = one + other;
+    if sum >= P { sum - P } else { sum }
 }

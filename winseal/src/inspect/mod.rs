@@ -11,6 +11,7 @@ pub mod feed;
 pub mod filter;
 pub mod inventory;
 mod keys;
+mod merge;
 mod order;
 pub mod page;
 pub mod print;

@@ -32,10 +32,17 @@ pub trait Sink {
 pub struct Extent {
     /// It is being followed and is still growing, so its last events were kept back for the next pass.
     pub goes_on: bool,
-    /// The index of each segment that need not be read again, and a number above all of its records.
-    pub whole_segments: Vec<(u64, u64)>,
+    /// The index of each segment that need not be read again, and by lane a number above all of its records.
+    pub whole_segments: Vec<(u64, Vec<u64>)>,
     /// The size of its files when they were listed.
     pub bytes: u64,
+}
+
+impl Extent {
+    /// Says that this event, and maybe later ones of its lane, were not handed on.
+    pub fn withhold(&mut self, lane: u8, seq: u64) {
+        self.whole_segments.retain(|(_, ends)| ends.get(usize::from(lane)).is_none_or(|end| *end <= seq));
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -50,7 +57,7 @@ pub struct RunIdentity {
 impl RunIdentity {
     /// What the id of each of its events starts with.
     pub fn id(&self) -> String {
-        hex::encode(&self.digest[..8])
+        crate::proto::opening::run_id(&self.digest)
     }
 
     pub fn id_of(&self, lane: u8, seq: u64) -> String {
@@ -174,7 +181,7 @@ mod tests {
             let numbers: Vec<u64> = (0..10 * NEAR).filter(|_| random.u16(..) > 20).collect();
             let mut stored = numbers.clone();
             stored.sort_by_cached_key(|seq| seq + random.u64(..disorder));
-            let (mut reorder, mut seen) = (Reorder::default(), Vec::new());
+            let (mut reorder, mut seen) = (Reorder::default(), Vec::<u64>::new());
             for seq in stored {
                 reorder
                     .push(&Header { seq, ..Header::default() }, &[], None, seq.saturating_sub(disorder), &mut seen)

@@ -267,6 +267,7 @@ impl fmt::Display for FindingReport {
         write!(output, "[{}]", self.verdict.name())?;
         self.host.iter().try_for_each(|host| write!(output, " {host}"))?;
         self.run.iter().try_for_each(|run| write!(output, ", run {run}"))?;
+        self.lane.iter().filter(|lane| **lane > 0).try_for_each(|lane| write!(output, ", lane {lane}"))?;
         match self.first_seq.zip(self.last_seq) {
             Some((first, last)) if first == last => write!(output, ", record {first}")?,
             Some((first, last)) => write!(output, ", records {first} to {last}")?,

@@ -1,5 +1,6 @@
 //! Checks one run: its blocks, its announcements, and the tag and place of every record.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
 use crate::inspect::catalog::{RunFiles, shown};
 use crate::inspect::custody::{Account, Custody};
 use crate::inspect::keys::{Check, RunKeys};
+use crate::inspect::merge::Merge;
 use crate::inspect::order::{Extent, Reorder, RunIdentity, Sink};
 use crate::inspect::scope::Scope;
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
@@ -20,8 +22,8 @@ use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::ledger::{Absence, Circumstances, Ledger, RunSummary};
 use crate::proto::listing::Retention;
 use crate::proto::note::{Loss, Note};
-use crate::proto::opening::{Announcement, TAGS_PER_RECORD};
-use crate::proto::pack::{Record, Unpacked};
+use crate::proto::opening::Announcement;
+use crate::proto::pack::{Record, Tagging, Unpacked};
 use crate::proto::ratchet::{RunKey, TREE_DEPTH};
 use crate::proto::segment::frame_kind;
 
@@ -82,9 +84,9 @@ pub fn check_run(
             unshipped_bytes: 0,
         });
     }
-    if opening.tags != TAGS_PER_RECORD {
+    let Some(tagging) = opening.tagging() else {
         return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));
-    }
+    };
     if let Some(sink) = &mut sink {
         sink.begin_run(RunIdentity {
             host: opening.host.clone(),
@@ -97,6 +99,9 @@ pub fn check_run(
     let mut checker = Checker {
         ledger: Ledger::new(opening.lanes, request.period),
         lanes: (0..opening.lanes).map(|_| Reorder::default()).collect(),
+        merge: (opening.lanes > 1).then(|| Merge::new(opening.lanes)),
+        tagging,
+        segment: 0,
         seq_limit: 1 << (TREE_DEPTH + usize::from(opening.epoch_bits)),
         sink,
         damage: Vec::new(),
@@ -136,8 +141,9 @@ pub fn check_run(
         unended.extend((!segment.has_end_mark && segment.damage.is_empty()).then(|| shown(&copies[0].path)));
         unshipped_bytes += segment.unshipped_bytes;
         let has_end_mark = segment.has_end_mark;
+        checker.segment = *index;
         checker.take_segment(segment, keys.as_mut())?;
-        whole_segments.extend(has_end_mark.then(|| (*index, checker.ledger.end())));
+        whole_segments.extend(has_end_mark.then(|| (*index, checker.ledger.ends())));
         request.progress.iter().for_each(|progress| progress.advance(copies.iter().map(|copy| copy.bytes).sum()));
     }
 
@@ -195,6 +201,10 @@ fn unreadable(why: &str) -> RunOutcome {
 struct Checker<'a, 's> {
     ledger: Ledger,
     lanes: Vec<Reorder>,
+    merge: Option<Merge>,
+    tagging: Tagging,
+    /// The index of the one at hand.
+    segment: u64,
     seq_limit: u64,
     sink: Option<&'a mut (dyn Sink + 's)>,
     /// With its time. Its verdict depends on whether the run turns out to be closed.
@@ -232,13 +242,15 @@ impl Checker<'_, '_> {
             }
         }
 
-        let (keys, mut damage) = (keys.as_deref(), segment.damage.into_iter().peekable());
+        let (keys, tagging, mut damage) = (keys.as_deref(), self.tagging, segment.damage.into_iter().peekable());
         let (mut rest, mut checked) = (&records[..], Vec::new());
         while !rest.is_empty() || !checked.is_empty() {
             // The next batch is checked while this thread enters the last one, which must be done in order.
             let (batch, ready) = (take_batch(&mut rest), std::mem::take(&mut checked));
             rayon::in_place_scope(|scope| {
-                scope.spawn(|_| checked = batch.par_iter().map(|block| (block, check_block(block, keys))).collect());
+                scope.spawn(|_| {
+                    checked = batch.par_iter().map(|block| (block, check_block(block, tagging, keys))).collect()
+                });
                 ready.into_iter().try_for_each(|(block, checked): (&Block, _)| {
                     while let Some(found) = damage.next_if(|damage| damage.index <= block.index) {
                         self.damage.push((found, self.ledger.last_time()));
@@ -254,10 +266,46 @@ impl Checker<'_, '_> {
     fn take_block(&mut self, block: &Block, checked: Result<(Unpacked, Vec<Check>), Malformed>) -> Result<()> {
         self.received = block.received;
         match checked {
+            Ok((unpacked, checks))
+                if unpacked.tag_sum.is_some() && checks.first().is_some_and(|all| *all != Check::Good) =>
+            {
+                self.reject_block(block, &unpacked, checks[0])?
+            }
             Ok((unpacked, checks)) => self.take_records(unpacked.records().zip(checks))?,
             Err(Malformed) => self.report_malformed(),
         }
         Ok(())
+    }
+
+    /// Names the numbers that the block claims, lane by lane.
+    fn reject_block(&mut self, block: &Block, unpacked: &Unpacked, check: Check) -> Result<()> {
+        let mut claimed = BTreeMap::new();
+        for record in unpacked.records() {
+            let Header { lane, seq, flags, .. } = record.header();
+            let (first, last) = claimed.entry(lane).or_insert((seq, seq));
+            (*first, *last) = (seq.min(*first), seq.max(*last));
+            if let Some(sink) = self.sink.as_mut().filter(|_| flags & flags::CONTINUED == 0) {
+                sink.rejected(&record.header(), record.body())?;
+            }
+        }
+        let (verdict, kind, why) = self.fault(check);
+        let message = format!("block {} of segment {}: {why}", block.index, self.segment);
+        for (lane, (first, last)) in claimed {
+            self.ledger.report(Finding::new(verdict, kind, &message).on(lane, first..=last));
+        }
+        Ok(())
+    }
+
+    fn fault(&self, check: Check) -> (Verdict, Kind, &'static str) {
+        match check {
+            Check::Good | Check::BadTag => (Verdict::Tampered, Kind::BadTag, "changed or forged: the tag is wrong"),
+            Check::Unannounced => (
+                Verdict::tampered_if(!self.saw_damage),
+                Kind::Unannounced,
+                "no sound announcement gives a key for this",
+            ),
+            Check::Undecided => (Verdict::Incomplete, Kind::Unreadable, "too many of its epochs have several seeds"),
+        }
     }
 
     fn take_announcements(&mut self, block: &[u8], keys: &mut RunKeys) {
@@ -325,28 +373,21 @@ impl Checker<'_, '_> {
     #[inline]
     fn admit(&mut self, header: &Header, body: &[u8], check: Check) -> bool {
         let is_in_range = usize::from(header.lane) < self.lanes.len() && header.seq < self.seq_limit;
-        match check {
-            Check::Good if is_in_range => {
-                if header.kind == kind::NOTE
-                    && header.flags & flags::CONTINUED == 0
-                    && let Some(offset) = Note::clock_offset_in(body)
-                {
-                    self.ledger.set_clock(header.seq, offset);
-                    if !std::mem::replace(&mut self.has_clock, true) {
-                        self.sink.iter_mut().for_each(|sink| sink.begin_clock(offset));
-                    }
-                }
-                return self.ledger.record(header);
-            }
-            Check::Good | Check::BadTag => {
-                self.ledger.reject(Verdict::Tampered, Kind::BadTag, header, "changed or forged: the tag is wrong")
-            }
-            Check::Unannounced => {
-                let verdict = Verdict::tampered_if(!self.saw_damage);
-                self.ledger.reject(verdict, Kind::Unannounced, header, "no sound announcement gives a key for this");
+        if check != Check::Good || !is_in_range {
+            let (verdict, kind, why) = self.fault(check);
+            self.ledger.reject(verdict, kind, header, why);
+            return false;
+        }
+        if (header.kind, header.lane) == (kind::NOTE, 0)
+            && header.flags & flags::CONTINUED == 0
+            && let Some(offset) = Note::clock_offset_in(body)
+        {
+            self.ledger.set_clock(header.seq, offset);
+            if !std::mem::replace(&mut self.has_clock, true) {
+                self.sink.iter_mut().for_each(|sink| sink.begin_clock(offset));
             }
         }
-        false
+        self.ledger.record(header)
     }
 
     #[inline(always)]
@@ -356,14 +397,13 @@ impl Checker<'_, '_> {
             kind::LOSS_BEGINS => self.ledger.loss(header, &Loss::default()),
             _ => {}
         }
-        if let Some(sink) = &mut self.sink {
-            self.lanes[usize::from(header.lane)].push(
-                header,
-                body,
-                self.received,
-                self.ledger.settled_below(header.lane),
-                *sink,
-            )?;
+        let Some(sink) = &mut self.sink else { return Ok(()) };
+        let (lane, settled) = (&mut self.lanes[usize::from(header.lane)], self.ledger.settled_below(header.lane));
+        match &mut self.merge {
+            None => lane.push(header, body, self.received, settled, *sink)?,
+            Some(merge) => {
+                lane.push(header, body, self.received, settled, merge).and_then(|()| merge.release(false, *sink))?
+            }
         }
         Ok(())
     }
@@ -383,10 +423,14 @@ impl Checker<'_, '_> {
     fn end_events(&mut self, mut extent: Extent) -> Result<()> {
         let Some(sink) = &mut self.sink else { return Ok(()) };
         if extent.goes_on {
-            let settled = (0..self.lanes.len()).map(|lane| self.ledger.settled_below(lane as u8)).min();
-            extent.whole_segments.retain(|(_, end)| Some(*end) < settled);
+            let lanes = (0..self.lanes.len()).map(|lane| lane as u8);
+            lanes.for_each(|lane| extent.withhold(lane, self.ledger.settled_below(lane).saturating_sub(1)));
+            self.merge.iter().flat_map(Merge::held).for_each(|held| extent.withhold(held.lane, held.seq));
+        } else if let Some(merge) = &mut self.merge {
+            self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, merge))?;
+            merge.release(true, *sink)?;
         } else {
-            self.lanes.iter_mut().try_for_each(|lane| lane.release(u64::MAX, *sink))?;
+            self.lanes[0].release(u64::MAX, *sink)?;
         }
         Ok(sink.end_run(extent)?)
     }
@@ -426,10 +470,10 @@ fn take_batch<'a>(blocks: &mut &'a [Block]) -> &'a [Block] {
     blocks.split_off(..blocks.iter().take(BATCH_BLOCKS).take_while(fits).count()).expect("it was counted")
 }
 
-fn check_block(block: &Block, keys: Option<&RunKeys>) -> Result<(Unpacked, Vec<Check>), Malformed> {
-    let unpacked = Unpacked::parse(&block.plaintext)?;
+fn check_block(block: &Block, tagging: Tagging, keys: Option<&RunKeys>) -> Result<(Unpacked, Vec<Check>), Malformed> {
+    let unpacked = Unpacked::parse(&block.plaintext, tagging)?;
     let checks = match keys {
-        Some(keys) => keys.check(unpacked.records()),
+        Some(keys) => keys.check(&unpacked),
         None => unpacked.records().map(|_| Check::Good).collect(),
     };
     Ok((unpacked, checks))

@@ -32,6 +32,8 @@ pub enum Error {
     Path { path: PathBuf, reason: String },
     #[error("cannot pin the probes in {}: {reason}", path.display())]
     Pin { path: PathBuf, reason: String },
+    #[error("--hold-exec cannot work: {0}")]
+    Holding(String),
     #[error("the pinned probes are from a later winseal; run `winseal unpin` with that one first")]
     OtherLayout,
     #[error("cannot lock keys in memory ({0}) and swap is on; raise the memlock limit to 1 MiB, or grant CAP_IPC_LOCK")]

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::{Pod, Zeroable};
-use winseal_common::maps::{CACHE_DATA_BYTES, EPOCH_BITS, EPOCHS_LOADED, LossCause};
+use winseal_common::lanes::{EPOCHS_LOADED, Lanes, MAX_LANES};
+use winseal_common::maps::{CACHE_DATA_BYTES, LossCause};
 use winseal_common::record::MAX_BODY_BYTES;
 
 use crate::kernel::Error;
@@ -27,6 +28,10 @@ const WRAPPED_BYTES: usize = 12 << 10;
 /// The slot of the next epoch is never that of a loaded one.
 const ANNOUNCEMENT_SLOTS: u64 = EPOCHS_LOADED + 1;
 const ASIDE_BYTES: usize = 256 << 10;
+/// For one of each lane.
+const HEARTBEAT_BYTES: usize = 16 << 10;
+/// Older kernels limit the size of a map's value, so the layout is spread over many.
+const VALUE_BYTES: usize = 4096;
 
 /// How far the log is written. Whatever its files hold beyond this has not been shipped, and is
 /// still in the kernel.
@@ -39,25 +44,28 @@ pub struct Written {
     /// The sums of the loss notes.
     pub lost: [u64; LossCause::ALL.len()],
     pub skipped: u64,
-    /// One more than the number of the close, once that is among the records.
-    pub end: u64,
+    /// A bit for each lane whose close is among the records.
+    pub closed_lanes: u64,
+    /// How many numbers those lanes have.
+    pub closed_numbers: u64,
 }
 
+/// The announcements follow it, lane by lane.
 #[repr(C)]
 struct Layout {
     version: u64,
-    cache_count: u64,
+    lanes: u64,
+    possible_cpus: u64,
     /// One once the run has taken over the link key.
     begun: u64,
     /// Zero, or the top bit with the pid and uid of whoever asked the agent to hand over.
     asked_by: u64,
-    epochs: u64,
+    epochs: [u64; MAX_LANES],
     current: u64,
     checkpoints: [Checkpoint; 2],
-    heartbeat: Bytes<512>,
+    heartbeats: Bytes<HEARTBEAT_BYTES>,
     opening: Bytes<WRAPPED_BYTES>,
     run_note: Bytes<{ MAX_BODY_BYTES.next_multiple_of(8) }>,
-    announcements: [Bytes<WRAPPED_BYTES>; ANNOUNCEMENT_SLOTS as usize],
 }
 
 #[repr(C)]
@@ -76,7 +84,8 @@ struct Bytes<const N: usize> {
 
 pub struct Handover {
     map: OwnedFd,
-    memory: Mapped<Layout>,
+    memory: Mapped<u8>,
+    pub(super) lanes: Lanes,
 }
 
 macro_rules! word {
@@ -86,35 +95,35 @@ macro_rules! word {
 }
 
 impl Handover {
-    pub(super) fn create(cache_count: u32) -> Result<Self, Error> {
-        let (kind, bytes) = (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, size_of::<Layout>() as u32);
-        let shape = aya_obj::Map::new_from_params(kind, 4, bytes, 1, BPF_F_MMAPABLE);
+    pub(super) fn create(lanes: Lanes) -> Result<Self, Error> {
+        let (kind, values) = (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, bytes_for(lanes).div_ceil(VALUE_BYTES) as u32);
+        let shape = aya_obj::Map::new_from_params(kind, 4, VALUE_BYTES as u32, values, BPF_F_MMAPABLE);
         let map = MapData::create(shape, "HANDOVER", None).map_err(Error::during("create a BPF map"))?;
-        let handover =
-            map.fd().as_fd().try_clone_to_owned().and_then(Self::from_map).map_err(Error::during("map a BPF array"))?;
+        let handover = map.fd().as_fd().try_clone_to_owned().and_then(|map| Self::from_map(map, lanes));
+        let handover = handover.map_err(Error::during("map a BPF array"))?;
         word!(handover, version).store(LAYOUT_VERSION, Release);
-        word!(handover, cache_count).store(cache_count.into(), Release);
+        word!(handover, lanes).store(lanes.count.into(), Release);
+        word!(handover, possible_cpus).store(lanes.possible_cpus.into(), Release);
         Ok(handover)
     }
 
     pub(super) fn open(map: OwnedFd) -> Result<Self, Error> {
         let failed = Error::during::<io::Error>("map a pinned BPF array");
-        match Mapped::<u64>::new(map.as_fd(), 1).map_err(&failed)?.words()[0].load(Acquire) {
-            LAYOUT_VERSION => Self::from_map(map).map_err(failed),
+        let start = Mapped::<u64>::new(map.as_fd(), 3).map_err(&failed)?;
+        match [0, 1, 2].map(|position| start.words()[position].load(Acquire)) {
+            [LAYOUT_VERSION, count, cpus @ (1..)] if (1..=MAX_LANES as u64).contains(&count) => {
+                Self::from_map(map, Lanes { count: count as u32, possible_cpus: cpus as u32 }).map_err(failed)
+            }
             _ => Err(Error::OtherLayout),
         }
     }
 
-    fn from_map(map: OwnedFd) -> io::Result<Self> {
-        Ok(Self { memory: Mapped::new(map.as_fd(), 1)?, map })
+    fn from_map(map: OwnedFd, lanes: Lanes) -> io::Result<Self> {
+        Ok(Self { memory: Mapped::new(map.as_fd(), bytes_for(lanes))?, map, lanes })
     }
 
     pub(super) fn map(&self) -> BorrowedFd<'_> {
         self.map.as_fd()
-    }
-
-    pub(super) fn cache_count(&self) -> u32 {
-        word!(self, cache_count).load(Acquire) as u32
     }
 
     pub fn describe_run(&self, opening: &[u8], run_note: &[u8]) {
@@ -150,25 +159,28 @@ impl Handover {
     }
 
     /// Keys are loaded and announced for every number below this.
-    pub fn limit(&self) -> u64 {
-        self.epochs() << EPOCH_BITS
+    pub fn limit(&self, lane: u8) -> u64 {
+        self.epochs(lane).load(Acquire) << self.lanes.epoch_bits()
     }
 
-    fn epochs(&self) -> u64 {
-        word!(self, epochs).load(Acquire)
+    fn epochs(&self, lane: u8) -> &AtomicU64 {
+        self.word_at(offset_of!(Layout, epochs) + 8 * usize::from(lane))
     }
 
     /// Call it before the probes may use the next epoch's keys.
-    pub fn add_announcement(&self, announcement: &[u8]) {
+    pub fn add_announcement(&self, lane: u8, announcement: &[u8]) {
         assert!(announcement.len() <= WRAPPED_BYTES, "the auditors are limited");
-        self.set_bytes(announcement_at(self.epochs()), announcement);
-        word!(self, epochs).fetch_add(1, Release);
+        self.set_bytes(announcement_at(lane, self.epochs(lane).load(Acquire)), announcement);
+        self.epochs(lane).fetch_add(1, Release);
     }
 
-    /// Those of the epochs in the kernel, oldest first, as the plaintext of a block.
-    pub fn announcements(&self) -> Vec<u8> {
-        let loaded = self.epochs().saturating_sub(EPOCHS_LOADED)..self.epochs();
-        loaded.flat_map(|epoch| self.bytes(announcement_at(epoch))).collect()
+    /// Those of the epochs in the kernel, oldest first, as the plaintext of a block for each lane.
+    pub fn announcements(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.lanes.all().map(|lane| {
+            let epochs = self.epochs(lane).load(Acquire);
+            let loaded = epochs.saturating_sub(EPOCHS_LOADED)..epochs;
+            loaded.flat_map(|epoch| self.bytes(announcement_at(lane, epoch))).collect()
+        })
     }
 
     /// Also forgets the frames that were set aside, which must be among what is written.
@@ -192,30 +204,30 @@ impl Handover {
     }
 
     /// Whether a whole cache can be set aside before the next commit, with room left for a loss
-    /// marker and a heartbeat.
+    /// marker and the heartbeats.
     pub fn has_room_aside(&self) -> bool {
-        self.word_at(self.aside_at()).load(Acquire) as usize + CACHE_DATA_BYTES + 4096 <= ASIDE_BYTES
+        self.word_at(self.aside_at()).load(Acquire) as usize + CACHE_DATA_BYTES + 4096 + HEARTBEAT_BYTES <= ASIDE_BYTES
     }
 
     /// Keeps frames until the next commit.
     pub(super) fn set_aside(&self, frames: &[u8]) {
-        let len = self.word_at(self.aside_at());
-        let start = len.load(Acquire) as usize;
-        assert!(start + frames.len() <= ASIDE_BYTES, "callers ask for room first");
-        self.memory.write(self.aside_at() + 8 + start, frames);
-        len.store((start + frames.len()) as u64, Release);
+        self.append_bytes(self.aside_at(), frames, ASIDE_BYTES);
     }
 
     pub(super) fn aside(&self) -> Vec<u8> {
         self.bytes(self.aside_at())
     }
 
-    pub(super) fn set_heartbeat(&self, frame: &[u8]) {
-        self.set_bytes(offset_of!(Layout, heartbeat), frame);
+    pub(super) fn add_heartbeat(&self, frame: &[u8]) {
+        self.append_bytes(offset_of!(Layout, heartbeats), frame, HEARTBEAT_BYTES);
     }
 
-    pub(super) fn heartbeat(&self) -> Vec<u8> {
-        self.bytes(offset_of!(Layout, heartbeat))
+    pub(super) fn forget_heartbeats(&self) {
+        self.set_bytes(offset_of!(Layout, heartbeats), &[]);
+    }
+
+    pub(super) fn heartbeats(&self) -> Vec<u8> {
+        self.bytes(offset_of!(Layout, heartbeats))
     }
 
     fn aside_at(&self) -> usize {
@@ -235,6 +247,13 @@ impl Handover {
         self.word_at(offset).store(bytes.len() as u64, Release);
     }
 
+    fn append_bytes(&self, offset: usize, frames: &[u8], most: usize) {
+        let start = self.word_at(offset).load(Acquire) as usize;
+        assert!(start + frames.len() <= most, "callers ask for room first");
+        self.memory.write(offset + 8 + start, frames);
+        self.word_at(offset).store((start + frames.len()) as u64, Release);
+    }
+
     fn bytes(&self, offset: usize) -> Vec<u8> {
         self.memory.read(offset + 8, self.word_at(offset).load(Acquire) as usize)
     }
@@ -244,6 +263,11 @@ fn checkpoint_at(which: u64) -> usize {
     offset_of!(Layout, checkpoints) + which as usize % 2 * size_of::<Checkpoint>()
 }
 
-fn announcement_at(epoch: u64) -> usize {
-    offset_of!(Layout, announcements) + (epoch % ANNOUNCEMENT_SLOTS) as usize * size_of::<Bytes<WRAPPED_BYTES>>()
+fn announcement_at(lane: u8, epoch: u64) -> usize {
+    let slot = u64::from(lane) * ANNOUNCEMENT_SLOTS + epoch % ANNOUNCEMENT_SLOTS;
+    size_of::<Layout>() + slot as usize * size_of::<Bytes<WRAPPED_BYTES>>()
+}
+
+fn bytes_for(lanes: Lanes) -> usize {
+    announcement_at(lanes.count as u8, 0)
 }

@@ -3,7 +3,8 @@
 use aya::programs::{BtfTracePoint, Iter, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use winseal_common::calls::Class;
-use winseal_common::maps::{MAX_CPUS, Settings, UidRule, cache_count};
+use winseal_common::lanes::{Lanes, MAX_LANES};
+use winseal_common::maps::{MAX_CPUS, Priority, Settings, UidRule};
 use winseal_common::offsets::{ABSENT, SOURCES};
 
 use crate::kernel::btf::{self, Btf};
@@ -39,6 +40,7 @@ pub const FILES: &str = "winseal_files";
 pub struct Loaded {
     pub ebpf: Ebpf,
     pub settings: Settings,
+    pub lanes: Lanes,
     /// The programs to attach. None is attached yet.
     pub tracers: Vec<&'static str>,
 }
@@ -57,7 +59,8 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
     let btf = parse_btf(&btf_bytes)?;
     let aya_btf = aya::Btf::parse(&btf_bytes, Endianness::default()).map_err(|_| Error::BadBtf)?;
 
-    let mut settings = settings(selection)?;
+    let lanes = lanes(selection)?;
+    let mut settings = settings(selection, lanes);
     // Before Linux 6.0, which gave requests this member, the ring came first.
     settings.uring_request_arg = btf.offset_of("io_kiocb.cmd").is_none().into();
     let (mut object, offsets) = (OBJECT.to_vec(), offsets(&btf)?);
@@ -73,7 +76,8 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
         .allow_unsupported_maps()
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
         .override_global("OFFSETS", offsets.as_slice(), true)
-        .map_max_entries("CACHES", cache_count(settings.possible_cpus))
+        .map_max_entries("CACHES", lanes.cache_count())
+        .map_max_entries("KEYS", lanes.key_count())
         .load(&object)
         .map_err(Error::during("create the BPF maps"))?;
 
@@ -95,7 +99,7 @@ pub fn load(selection: &Selection) -> Result<Loaded, Error> {
             .map_err(|error| load_error(name, error))?;
         tracers.push(name);
     }
-    Ok(Loaded { ebpf, settings, tracers })
+    Ok(Loaded { ebpf, settings, lanes, tracers })
 }
 
 fn read_btf() -> Result<Vec<u8>, Error> {
@@ -120,13 +124,22 @@ where
     ebpf.program_mut(name).and_then(|program| program.try_into().ok()).expect("the object has this program")
 }
 
-fn settings(selection: &Selection) -> Result<Settings, Error> {
-    let cpus =
-        aya::util::nr_cpus().map_err(|(_, error)| Error::during("count the CPUs in /sys/devices/system/cpu")(error))?;
+/// A CPU that comes online later shares a lane. Many machines have room for far more than they ever get.
+fn lanes(selection: &Selection) -> Result<Lanes, Error> {
+    let failed = |(_, error)| Error::during("count the CPUs in /sys/devices/system/cpu")(error);
+    let possible_cpus = (aya::util::nr_cpus().map_err(failed)? as u32).min(MAX_CPUS);
+    let online = selection.lane_per_cpu.then(aya::util::online_cpus).transpose().map_err(failed)?;
+    let highest = online.into_iter().flatten().max().unwrap_or(0);
+    Ok(Lanes { count: (highest + 1).min(MAX_LANES as u32), possible_cpus })
+}
+
+fn settings(selection: &Selection, lanes: Lanes) -> Settings {
     let mut settings = Settings {
         cache_age_ns: selection.cache_age.as_nanos() as u64,
         salt: u64::from_le_bytes(random()),
-        possible_cpus: (cpus as u32).min(MAX_CPUS),
+        headrooms: Priority::ALL.map(|priority| lanes.headroom(priority)),
+        keys_each_lane: lanes.keys_each(),
+        possible_cpus: lanes.possible_cpus,
         community_flush: selection.community_flush.into(),
         is_x86: cfg!(target_arch = "x86_64").into(),
         by_descent: selection.by_descent.into(),
@@ -142,7 +155,7 @@ fn settings(selection: &Selection) -> Result<Settings, Error> {
     for (slot, (effect, uids)) in settings.uid_rules.iter_mut().zip(&selection.uids) {
         *slot = UidRule { lowest: *uids.start(), highest: *uids.end(), rule: effect.rule() };
     }
-    Ok(settings)
+    settings
 }
 
 fn offsets(btf: &Btf) -> Result<Vec<u32>, Error> {

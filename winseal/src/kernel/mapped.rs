@@ -44,10 +44,11 @@ impl<T> Mapped<T> {
 
     /// Copies bytes in, from a word's boundary. The last word is padded with zeros.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        for (word, chunk) in self.words()[offset / 8..].iter().zip(bytes.chunks(8)) {
-            let mut padded = [0; 8];
-            padded[..chunk.len()].copy_from_slice(chunk);
-            word.store(u64::from_le_bytes(padded), Relaxed);
+        let (whole, rest) = bytes.as_chunks();
+        let words = &self.words()[offset / 8..][..bytes.len().div_ceil(8)];
+        words.iter().zip(whole).for_each(|(word, chunk)| word.store(u64::from_le_bytes(*chunk), Relaxed));
+        if let Some(last) = words.get(whole.len()) {
+            last.store(rest.iter().rfold(0, |word, byte| word << 8 | u64::from(*byte)), Relaxed);
         }
     }
 
@@ -57,7 +58,10 @@ impl<T> Mapped<T> {
 
     /// Copies bytes out, from a word's boundary.
     pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        self.words()[offset / 8..].iter().flat_map(|word| word.load(Relaxed).to_le_bytes()).take(len).collect()
+        let words = self.words()[offset / 8..].iter().take(len.div_ceil(8));
+        let mut bytes = words.map(|word| word.load(Relaxed).to_le_bytes()).collect::<Vec<_>>().into_flattened();
+        bytes.truncate(len);
+        bytes
     }
 }
 

@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod clock;
 mod error;
 pub mod frame;
+pub mod gate;
 pub mod handover;
 mod host_files;
 mod link;

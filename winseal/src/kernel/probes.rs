@@ -8,7 +8,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData, MapInfo};
 use aya::programs::{BtfTracePoint, Iter};
-use winseal_common::maps::cache_count;
 use winseal_common::plan::{PLAN_COUNT, Plan};
 
 use crate::kernel::error::Error;
@@ -40,8 +39,9 @@ pub enum Snapshot {
 impl Probes {
     /// Loads the programs with no keys, and attaches nothing. Needs a tokio runtime.
     pub fn load(selection: &Selection) -> Result<(Self, Sealer), Error> {
-        let Loaded { mut ebpf, settings, tracers } = load(selection)?;
-        let sealer = Sealer::new(objects(&ebpf)?, Handover::create(cache_count(settings.possible_cpus))?)?;
+        let Loaded { mut ebpf, settings, lanes, tracers } = load(selection)?;
+        let sealer = Sealer::new(objects(&ebpf)?, Handover::create(lanes)?)?;
+        sealer.shared.cpu_caches().for_each(|cache| sealer.shared.set_lane(cache, lanes.of_cache(cache)));
         let map_ids = map_ids(&ebpf, &sealer.handover);
         let plans = Mapped::<Plan>::new(map_fd(&ebpf, "PLANS"), PLAN_COUNT).map_err(Error::during("map the plans"))?;
         plans.write(0, bytemuck::cast_slice(&plans::build(selection)));
@@ -78,6 +78,10 @@ impl Probes {
         let link =
             iterator.attach().and_then(|id| iterator.take_link(id)).map_err(Error::during("attach an iterator"))?;
         link.into_file().map_err(Error::during("start an iterator"))
+    }
+
+    pub(super) fn task_states(&self) -> BorrowedFd<'_> {
+        map_fd(&self.ebpf, "TASKS")
     }
 
     fn fill(&mut self, name: &str, rules: BTreeMap<u64, u32>) -> Result<(), Error> {

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use aya::maps::MapData;
 use aya::programs::links::FdLink;
-use winseal_common::maps::{KEY_SLOTS, KeySlot, LOSS_CACHE, NOTE_CACHE};
-use winseal_common::record::MAX_BODY_BYTES;
+use winseal_common::maps::{KeySlot, LOSS_CACHE, NOTE_CACHE};
+use winseal_common::record::{MAX_BODY_BYTES, kind};
 
 use crate::kernel::handover::{Handover, Written};
 use crate::kernel::load::{NOTE, SWEEP, UNFOLD, all_tracers};
@@ -39,13 +40,13 @@ impl Sealer {
     /// Needs a tokio runtime.
     pub(super) fn new(objects: Objects, handover: Handover) -> Result<Self, Error> {
         let map = |name: &str| objects.get(name).map(AsFd::as_fd).ok_or(io::Error::from(io::ErrorKind::NotFound));
-        let cache_count = handover.cache_count();
+        let lanes = handover.lanes;
         let mapped = || {
             let shared = Shared {
                 control: Mapped::new(map("CONTROL")?, 1)?,
-                keys: Mapped::new(map("KEYS")?, KEY_SLOTS)?,
-                caches: Mapped::new(map("CACHES")?, cache_count as usize)?,
-                cache_count,
+                keys: Mapped::new(map("KEYS")?, lanes.key_count() as usize)?,
+                caches: Mapped::new(map("CACHES")?, lanes.cache_count() as usize)?,
+                lanes,
             };
             Ok((shared, Ring::new(map("RING")?.try_clone_to_owned()?, handover.ring_position())?))
         };
@@ -56,7 +57,10 @@ impl Sealer {
     /// Takes over from an agent that is gone. What it was still pinning or unpinning is removed.
     pub fn adopt(pins: RunPins) -> Result<Option<Self>, Error> {
         let Some(handover) = pins.get(HANDOVER)? else {
-            let keys = pins.get("KEYS")?.and_then(|keys| Mapped::<KeySlot>::new(keys.as_fd(), KEY_SLOTS).ok());
+            let keys = pins.get("KEYS")?.and_then(|keys| {
+                let keys = MapData::from_fd(keys).ok()?;
+                Mapped::<KeySlot>::new(keys.fd().as_fd(), keys.info().ok()?.max_entries() as usize).ok()
+            });
             keys.iter().for_each(Mapped::wipe);
             return pins.remove().map(|()| None);
         };
@@ -112,27 +116,35 @@ impl Sealer {
     }
 
     /// Has the kernel number and seal a note. `None` if no key is left, or a commit must come first.
-    pub fn seal_note(&self, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        if !self.handover.has_room_aside() {
-            return Ok(None);
-        }
-        Ok(self.seal_in_cache(body)?.then(|| self.take(NOTE_CACHE)))
+    pub fn seal_note(&self, lane: u8, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        Ok((self.handover.has_room_aside() && self.seal_in_cache(lane, body, None)?).then(|| self.take(NOTE_CACHE)))
     }
 
-    /// Like [`Self::seal_note`], but commits pass over the frame until [`Self::release_heartbeat`].
-    pub fn seal_heartbeat(&self, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
-        Ok(self.seal_in_cache(body)?.then(|| {
-            self.handover.set_heartbeat(&self.shared.frames(NOTE_CACHE));
+    /// The same for the entry of an application with this pid.
+    pub fn seal_entry(&self, pid: u32, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        Ok((self.handover.has_room_aside() && self.seal_in_cache(0, body, Some(pid))?).then(|| self.take(NOTE_CACHE)))
+    }
+
+    /// Like [`Self::seal_note`], but commits pass over the frame until [`Self::release_heartbeats`].
+    pub fn seal_heartbeat(&self, lane: u8, body: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        Ok(self.seal_in_cache(lane, body, None)?.then(|| {
+            let frame = self.shared.frames(NOTE_CACHE);
+            self.handover.add_heartbeat(&frame);
             self.shared.empty(NOTE_CACHE);
-            self.handover.heartbeat()
+            frame
         }))
     }
 
-    pub fn release_heartbeat(&self) -> Vec<u8> {
-        let frame = self.handover.heartbeat();
-        self.handover.set_aside(&frame);
-        self.handover.set_heartbeat(&[]);
-        frame
+    pub fn release_heartbeats(&self) -> Vec<u8> {
+        let frames = self.handover.heartbeats();
+        self.handover.set_aside(&frames);
+        self.handover.forget_heartbeats();
+        frames
+    }
+
+    /// Lets the probes use every key that is loaded.
+    pub fn lift_rationing(&self) {
+        self.shared.lanes.all().for_each(|lane| self.shared.publish_limit(lane, self.handover.limit(lane)));
     }
 
     /// The frame of the marker that loss has begun, once a probe has sealed it.
@@ -150,10 +162,10 @@ impl Sealer {
     pub fn unwritten_frames(&self) -> Vec<u8> {
         // It may have died between setting frames aside and emptying their place.
         let is_aside = |frames: &[u8]| memchr::memmem::find(&self.handover.aside(), frames).is_some();
-        if is_aside(&self.handover.heartbeat()) {
-            self.handover.set_heartbeat(&[]);
+        if is_aside(&self.handover.heartbeats()) {
+            self.handover.forget_heartbeats();
         }
-        self.release_heartbeat();
+        self.release_heartbeats();
         let seized = self.shared.cpu_caches().filter(|index| self.shared.is_seized(*index));
         for index in seized.chain([NOTE_CACHE]).chain(self.shared.has_loss_marker().then_some(LOSS_CACHE)) {
             if is_aside(&self.shared.frames(index)) {
@@ -185,10 +197,12 @@ impl Sealer {
         misses.map_err(Error::during("read a probe's statistics"))
     }
 
-    fn seal_in_cache(&self, body: &[u8]) -> Result<bool, Error> {
+    fn seal_in_cache(&self, lane: u8, body: &[u8], sender: Option<u32>) -> Result<bool, Error> {
         assert!(body.len() <= MAX_BODY_BYTES, "callers keep notes within the limit");
+        self.shared.set_lane(NOTE_CACHE, lane);
         self.shared.write_note(body);
-        self.run(NOTE, body.len() as u64).map(|()| self.shared.has_frames(NOTE_CACHE))
+        let origin = sender.map_or(0, |pid| u64::from(pid) << 32 | u64::from(kind::APP) << 16);
+        self.run(NOTE, origin | body.len() as u64).map(|()| self.shared.has_frames(NOTE_CACHE))
     }
 
     fn take(&self, cache: u32) -> Vec<u8> {
@@ -209,7 +223,7 @@ impl Drop for Sealer {
     fn drop(&mut self) {
         if self.pins.is_none() {
             self.shared.set_recording(false);
-            self.shared.publish_limit(0);
+            self.shared.lanes.all().for_each(|lane| self.shared.publish_limit(lane, 0));
             self.links.clear();
             self.shared.keys.wipe();
         }

@@ -25,6 +25,7 @@ pub struct Selection {
     pub without_argv: bool,
     pub cache_age: Duration,
     pub community_flush: bool,
+    pub lane_per_cpu: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

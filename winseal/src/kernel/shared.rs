@@ -1,11 +1,13 @@
 //! The maps that the agent reads and writes in place, while the probes run.
 
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use winseal_common::lanes::{Lanes, key_slot};
 use winseal_common::maps::{
-    CACHE_DATA_BYTES, Cache, Control, FIRST_CPU_CACHE, FRAME_BODY_AT, KEY_LOADED, KEY_SLOTS, KeySlot, LOSS_CACHE,
-    LossCause, NOTE_CACHE,
+    CACHE_DATA_BYTES, Cache, Control, Counter, FIRST_CPU_CACHE, FRAME_BODY_AT, KEY_LOADED, KeySlot, LOSS_CACHE,
+    LossCause, NOTE_CACHE, Priority,
 };
 use winseal_common::rules::Place;
 
@@ -19,7 +21,7 @@ pub struct Shared {
     pub(super) control: Mapped<Control>,
     pub(super) keys: Mapped<KeySlot>,
     pub(super) caches: Mapped<Cache>,
-    pub(super) cache_count: u32,
+    pub lanes: Lanes,
 }
 
 macro_rules! control {
@@ -35,30 +37,49 @@ macro_rules! cache {
 }
 
 impl Shared {
-    pub fn cache_count(&self) -> u32 {
-        self.cache_count
-    }
-
     /// The next number to be taken.
-    pub fn counter(&self) -> u64 {
-        control!(self, counter).load(SeqCst)
+    pub fn counter(&self, lane: u8) -> u64 {
+        self.control.word(0, offset_of!(Control, counters) + size_of::<Counter>() * usize::from(lane)).load(SeqCst)
     }
 
-    pub fn limit(&self) -> u64 {
-        control!(self, limit).load(SeqCst)
+    pub fn counters(&self) -> Vec<u64> {
+        self.lanes.all().map(|lane| self.counter(lane)).collect()
     }
 
-    /// Loads the key of a number that is not below the limit yet.
+    pub fn numbers_taken(&self) -> u64 {
+        self.lanes.all().map(|lane| self.counter(lane)).sum()
+    }
+
+    /// How many more numbers of a lane can be taken at this priority.
+    pub fn keys_for(&self, lane: u8, priority: Priority) -> u64 {
+        (self.limit(lane).load(SeqCst) + 1).saturating_sub(self.counter(lane) + self.lanes.headroom(priority))
+    }
+
+    /// Loads the keys of numbers that are not below the limit yet.
     #[inline]
-    pub fn load_key(&self, seq: u64, key: OneTimeKey) {
-        let slot = (seq % KEY_SLOTS as u64) as u32;
-        self.keys.word(slot, offset_of!(KeySlot, x)).store(key.x | KEY_LOADED, Relaxed);
-        self.keys.word(slot, offset_of!(KeySlot, pad)).store(key.pad, Relaxed);
+    pub fn key_loader(&self, lane: u8) -> impl Fn(u64, OneTimeKey) {
+        let keys_each = self.lanes.keys_each() as u32;
+        move |seq, key| {
+            let slot = key_slot(lane, seq, keys_each);
+            self.keys.word(slot, offset_of!(KeySlot, x)).store(key.x | KEY_LOADED, Relaxed);
+            self.keys.word(slot, offset_of!(KeySlot, pad)).store(key.pad, Relaxed);
+        }
     }
 
     /// Lets the probes use the keys of every number below `limit`.
-    pub fn publish_limit(&self, limit: u64) {
-        control!(self, limit).store(limit, SeqCst);
+    pub fn publish_limit(&self, lane: u8, limit: u64) {
+        // Every event reads this line, and a store takes it from their CPUs.
+        if self.limit(lane).load(SeqCst) != limit {
+            self.limit(lane).store(limit, SeqCst);
+        }
+    }
+
+    fn limit(&self, lane: u8) -> &AtomicU64 {
+        self.control.word(0, offset_of!(Control, limits) + 8 * usize::from(lane))
+    }
+
+    pub(super) fn set_lane(&self, cache: u32, lane: u8) {
+        cache!(self, cache, lane).store(lane.into(), Relaxed);
     }
 
     /// Set it before lowering the limit to refuse events.
@@ -87,7 +108,7 @@ impl Shared {
 
     /// Asks for the next event to be flushed at once, with a wake-up.
     pub fn set_asleep(&self, asleep: bool) {
-        // Every event reads this line, and a store takes it from their CPUs.
+        // As with the limit.
         if control!(self, agent_asleep).load(SeqCst) != u64::from(asleep) {
             control!(self, agent_asleep).store(asleep.into(), SeqCst);
         }
@@ -116,7 +137,7 @@ impl Shared {
     }
 
     pub fn cpu_caches(&self) -> std::ops::Range<u32> {
-        FIRST_CPU_CACHE..self.cache_count
+        FIRST_CPU_CACHE..self.lanes.cache_count()
     }
 
     /// Locks a cache for good, unless a probe holds it.

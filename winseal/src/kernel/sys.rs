@@ -47,6 +47,20 @@ pub fn recursion_misses(program: BorrowedFd) -> io::Result<u64> {
     unsafe { call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request) }.map(|_| info.recursion_misses)
 }
 
+/// The start of what a map of task storage holds for a process.
+pub fn first_word_of_task(map: BorrowedFd, pidfd: BorrowedFd) -> io::Result<u64> {
+    let size = aya::maps::MapData::from_fd(map.try_clone_to_owned()?)
+        .and_then(|map| map.info())
+        .map_err(io::Error::other)?
+        .value_size();
+    let (key, mut value, mut request) = (pidfd.as_raw_fd(), vec![0u64; size as usize / 8 + 1], empty_request());
+    request.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32;
+    request.__bindgen_anon_2.key = &raw const key as u64;
+    request.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
+    // SAFETY: the key of such a map is a pidfd, and the value has room for the size that the kernel gave.
+    unsafe { call(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut request) }.map(|_| value[0])
+}
+
 fn empty_request() -> bpf_attr {
     // SAFETY: a union of plain numbers.
     unsafe { std::mem::zeroed() }

@@ -5,7 +5,7 @@ use winseal_common::record::Header;
 use crate::proto::finding::{Finding, Findings, Kind, Verdict};
 use crate::proto::note::{Close, Loss, Note, RunInfo};
 use crate::proto::period::Period;
-use crate::proto::presence::Presence;
+use crate::proto::presence::{Hole, Presence};
 
 /// No record is stored this many numbers late: the agent would have run out of keys waiting for it.
 pub const MAX_DISORDER: u64 = 1 << 21;
@@ -25,8 +25,7 @@ pub struct Ledger {
     highest_clock_offset: i64,
     /// The time of the record last taken, to say about when something was found.
     last_time: Option<i64>,
-    /// By number and not by place, since an intruder can store a later record first.
-    times: Option<Extremes>,
+    /// Of the first lane. By number and not by place, since an intruder can store a later record first.
     clock_offsets: Option<Extremes>,
     summary: RunSummary,
     fork: Option<Fork>,
@@ -36,9 +35,10 @@ pub struct Ledger {
 #[derive(Default)]
 struct Lane {
     presence: Presence,
+    times: Option<Extremes>,
     /// One more than the highest number seen.
     end: u64,
-    /// The highest D of any heartbeat.
+    /// Every number below this is sealed to be on disk.
     durable: u64,
     /// The number and time of the highest heartbeat.
     heartbeat: Option<(u64, i64)>,
@@ -148,7 +148,6 @@ impl Ledger {
             clock_offset: 0,
             highest_clock_offset: i64::MIN,
             last_time: None,
-            times: None,
             clock_offsets: None,
             summary: RunSummary::default(),
             fork: None,
@@ -170,16 +169,16 @@ impl Ledger {
         }
         lane.end = lane.end.max(seq + 1);
         let is_misplaced = seq < lane.durable || lane.end - seq > MAX_DISORDER;
+        Extremes::include(&mut lane.times, seq, header.time as i64);
         self.summary.records += 1;
         self.last_time = Some(time);
-        Extremes::include(&mut self.times, seq, header.time as i64);
         if is_misplaced && self.fork.is_none() {
             self.reject(Verdict::Tampered, Kind::Misplaced, header, "stored later than the agent can have written it");
         }
         true
     }
 
-    /// Call this before [`Self::record`] for the note that carries the offset.
+    /// Call this before [`Self::record`] for a note of the first lane that carries the offset.
     pub fn set_clock(&mut self, seq: u64, offset: i64) {
         Extremes::include(&mut self.clock_offsets, seq, offset);
         (self.clock_offset, self.highest_clock_offset) = (offset, offset.max(self.highest_clock_offset));
@@ -189,7 +188,7 @@ impl Ledger {
         let seq = header.seq;
         let lane = &mut self.lanes[usize::from(header.lane)];
         match note {
-            Note::Heartbeat { durable, clock_offset } => {
+            Note::Heartbeat { durable, clock_offset, lanes } => {
                 // By its own clock, which no note of an intruder's can shift.
                 let time = (header.time as i64).wrapping_add(*clock_offset);
                 let (before, after) = &mut lane.around_since;
@@ -202,20 +201,29 @@ impl Ledger {
                 }
                 lane.durable = lane.durable.max(seq.min(*durable));
                 lane.heartbeat = lane.heartbeat.max(Some((seq, time)));
+                self.take_other_lanes(header, lanes);
             }
             Note::Close(close) => {
                 lane.close = Some(lane.close.map_or(seq, |earlier| earlier.min(seq)));
                 self.summary.end = RunEnd::Closed(close.clone());
+                self.take_other_lanes(header, &close.lanes);
             }
             Note::Run(info) => {
-                lane.gaps.iter_mut().rev().take_while(|gap| gap.below.is_none()).for_each(|gap| gap.below = Some(seq));
+                lane.end_gaps(seq);
                 // The first, since an intruder can seal a later one.
-                if self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) {
+                if header.lane == 0 && self.clock_offsets.is_some_and(|notes| notes.lowest.0 == seq) {
                     self.summary.info = Some(info.clone());
                 }
             }
+            Note::Segment => lane.end_gaps(seq),
             Note::Loss(loss) => self.loss(header, loss),
             _ => {}
+        }
+    }
+
+    fn take_other_lanes(&mut self, header: &Header, durable: &[u64]) {
+        for (lane, durable) in self.lanes.iter_mut().zip(durable).skip(1).filter(|_| header.lane == 0) {
+            lane.durable = lane.durable.max(*durable);
         }
     }
 
@@ -289,9 +297,9 @@ impl Ledger {
         self.fork.is_none() && self.lanes.iter().all(|lane| lane.close.is_some())
     }
 
-    /// One more than the highest number of any lane.
-    pub fn end(&self) -> u64 {
-        self.lanes.iter().map(|lane| lane.end).max().unwrap_or(0)
+    /// One more than the highest number of each lane.
+    pub fn ends(&self) -> Vec<u64> {
+        self.lanes.iter().map(|lane| lane.end).collect()
     }
 
     /// No record below this number can still follow in this lane.
@@ -329,11 +337,14 @@ impl Ledger {
             self.findings.push(Finding::new(Verdict::Incomplete, Kind::Fork, message).at(*time));
         }
         self.summary.lost = self.losses.iter().fold(0, |lost, episode| lost.saturating_add(episode.lost));
-        self.summary.span = self.times.zip(self.clock_offsets).map(|(times, offsets)| {
-            (times.lowest.1.wrapping_add(offsets.lowest.1), times.highest.1.wrapping_add(offsets.highest.1))
+        let times = self.lanes.iter().filter_map(|lane| lane.times).map(|times| (times.lowest.1, times.highest.1));
+        let times = times.reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)));
+        self.summary.span = times.zip(self.clock_offsets).map(|((first, last), offsets)| {
+            (first.wrapping_add(offsets.lowest.1), last.wrapping_add(offsets.highest.1))
         });
         for (index, lane) in std::mem::take(&mut self.lanes).into_iter().enumerate() {
-            let vouched_to = later.and(lane.past_until).or(live_until.and(lane.heartbeat)).map(|(seq, _)| seq);
+            let live_to = live_until.and(lane.heartbeat).map(|(seq, _)| seq.max(lane.durable));
+            let vouched_to = later.and(lane.past_until).map(|(seq, _)| seq).or(live_to);
             self.finish_lane(index as u8, lane, circumstances, vouched_to);
         }
         if let Some(end) = later.map(RunEnd::Later).or(live_until.map(RunEnd::Live)) {
@@ -351,7 +362,7 @@ impl Ledger {
         // A fork excuses no hole: each branch is whole below its own heartbeats.
         let must_exist_below = lane.close.unwrap_or(0).max(lane.durable);
         let mut reported_gap = None;
-        lane.presence.for_each_hole(|hole| {
+        let mut judge = |hole: Hole| {
             // A milestone's number can lie within a hole.
             let accounted = lane
                 .gaps
@@ -381,12 +392,20 @@ impl Ledger {
             // Holes above that heartbeat are records on their way, or outside the period.
             if vouched_to.is_none_or(|seq| first < seq)
                 && !is_reported
-                && !self.findings.covers(Kind::BadTag, index, &hole.numbers)
+                && ![Kind::BadTag, Kind::Unreadable]
+                    .into_iter()
+                    .any(|kind| self.findings.covers(kind, index, &hole.numbers))
             {
                 let numbers = first..=below.map_or(last, |below| below - 1);
                 self.findings.push(Finding::new(verdict, kind, message).on(index, numbers).at(hole.time));
             }
-        });
+        };
+        lane.presence.for_each_hole(&mut judge);
+        // Another lane has said that this one went on.
+        if lane.durable > lane.end {
+            let time = lane.times.map(|times| times.highest.1.wrapping_add(self.clock_offset)).or(self.last_time);
+            judge(Hole { numbers: lane.end..=lane.durable - 1, time });
+        }
         match lane.close {
             Some(close) if lane.end > close + 1 && self.fork.is_none() => {
                 let finding = Finding::new(Verdict::Tampered, Kind::Misplaced, "added after the run was closed");
@@ -394,11 +413,11 @@ impl Ledger {
             }
             None if vouched_to.is_none() => {
                 self.summary.end = RunEnd::Open;
-                let finding =
-                    Finding::new(Verdict::Incomplete, Kind::Unclosed, unclosed_message(lane.end, circumstances));
+                let message = unclosed_message(lane.end, index, circumstances);
+                let finding = Finding::new(Verdict::Incomplete, Kind::Unclosed, message);
                 self.report(match lane.end.checked_sub(1) {
                     Some(last) => finding.on(index, last..=last),
-                    None => finding,
+                    None => Finding { lane: (index > 0).then_some(index), ..finding },
                 });
             }
             _ => {}
@@ -412,6 +431,11 @@ impl Ledger {
 }
 
 impl Lane {
+    /// Takes the number of the note that begins a segment.
+    fn end_gaps(&mut self, seq: u64) {
+        self.gaps.iter_mut().rev().take_while(|gap| gap.below.is_none()).for_each(|gap| gap.below = Some(seq));
+    }
+
     fn whole_until(&self, (seq, time): (u64, i64)) -> Option<i64> {
         let start = self.gaps.iter().filter_map(|gap| gap.below).max().unwrap_or(0);
         (seq >= start && self.presence.next_absent(start) > seq).then_some(time)
@@ -425,8 +449,10 @@ impl Lane {
     }
 }
 
-fn unclosed_message(records: u64, circumstances: Circumstances) -> &'static str {
-    if records == 0 {
+fn unclosed_message(records: u64, lane: u8, circumstances: Circumstances) -> &'static str {
+    if records == 0 && lane > 0 {
+        "the run has this lane, but no record of it that verifies"
+    } else if records == 0 {
         "the run has an opening but no record that verifies"
     } else if circumstances.recent.is_some() {
         "the run ends here with neither a close nor a recent heartbeat: the agent died, or the log was cut"

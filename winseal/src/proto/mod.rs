@@ -1,6 +1,7 @@
 //! Keys, formats and checks, with no I/O, clock or randomness. docs/format.md is the specification.
 
 pub mod acknowledgement;
+pub mod app;
 pub mod bytes;
 pub mod chain;
 pub mod checkpoint;

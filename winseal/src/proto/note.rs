@@ -10,6 +10,8 @@ use winseal_common::rules::rule;
 pub enum Note {
     /// The first note of every segment, so that each can be read on its own.
     Run(Box<RunInfo>),
+    /// Takes the place of [`Self::Run`] in every lane but the first.
+    Segment,
     /// The wall clock was stepped.
     Clock {
         clock_offset: i64,
@@ -19,6 +21,9 @@ pub enum Note {
         /// Every number below this is on the agent's disk.
         durable: u64,
         clock_offset: i64,
+        /// In the first of several lanes: the same for each, so that no lane can be cut on its own.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        lanes: Vec<u64>,
     },
     Loss(Loss),
     /// What a container is called. With no names, the agent has given up finding out.
@@ -32,6 +37,24 @@ pub enum Note {
         pid: u32,
         argv: Vec<String>,
         truncated: bool,
+    },
+    /// A process waits for the server before it runs this file.
+    ExecAttempt {
+        pid: u32,
+        /// Already escaped.
+        path: String,
+        inode: u64,
+        device: String,
+    },
+    /// Execs went ahead although the server may not have had what came before them.
+    ExecUnheld {
+        reason: String,
+        count: u64,
+        /// Unless the attempts were not noted.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pid: Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        path: Option<String>,
     },
     /// The lane's last record.
     Close(Close),
@@ -124,9 +147,21 @@ pub struct Close {
     pub by_pid: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_uid: Option<u32>,
+    /// As in a heartbeat.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub lanes: Vec<u64>,
 }
 
 impl Note {
+    /// `durable` is by lane.
+    pub fn heartbeat(lane: u8, durable: &[u64], clock_offset: i64) -> Self {
+        Self::Heartbeat { durable: durable[usize::from(lane)], clock_offset, lanes: for_first_lane(lane, durable) }
+    }
+
+    pub fn close(lane: u8, durable: &[u64], close: &Close) -> Self {
+        Self::Close(Close { lanes: for_first_lane(lane, durable), ..close.clone() })
+    }
+
     pub fn parse(body: &[u8]) -> Self {
         serde_json::from_slice(body).unwrap_or(Self::Unknown)
     }
@@ -144,6 +179,10 @@ impl Note {
     }
 }
 
+fn for_first_lane(lane: u8, durable: &[u64]) -> Vec<u64> {
+    if lane == 0 && durable.len() > 1 { durable.to_vec() } else { Vec::new() }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,7 +193,7 @@ mod tests {
         for note in [
             Note::Run(Box::new(info)),
             Note::Clock { clock_offset: -5 },
-            Note::Heartbeat { durable: u64::MAX, clock_offset: -5 },
+            Note::Heartbeat { durable: u64::MAX, clock_offset: -5, lanes: vec![u64::MAX; 64] },
         ] {
             let body = note.encode();
             assert_eq!(Note::parse(&body), note);

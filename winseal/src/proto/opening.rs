@@ -1,14 +1,14 @@
 //! What ties a log together: run openings, epoch announcements and the head.
 
+use winseal_common::lanes::{MAX_EPOCH_BITS, MAX_EPOCH_NUMBERS};
+
 use crate::proto::bytes::{Malformed, Put, Reader};
+use crate::proto::pack::Tagging;
 use crate::proto::ratchet::{LAST_TICK, RunKey, Secret, TREE_DEPTH, Tick, authenticate};
 use crate::proto::text::is_host_name;
 use crate::proto::{Digest, FORMAT_VERSION, sha256};
 
-/// Every record has its own tag.
-pub const TAGS_PER_RECORD: u8 = 0;
-
-const EPOCH_BITS_ALLOWED: std::ops::RangeInclusive<u8> = 8..=16;
+const EPOCH_BITS_ALLOWED: std::ops::RangeInclusive<u8> = 8..=MAX_EPOCH_BITS;
 
 /// The start of a run. It is in the clear in the header of each of the run's segments.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,8 @@ impl Opening {
             && opening.time.max(opening.link_time) <= LAST_TICK
             && is_host_name(&opening.host)
             && (1..=256).contains(&opening.lanes)
-            && EPOCH_BITS_ALLOWED.contains(&opening.epoch_bits);
+            && EPOCH_BITS_ALLOWED.contains(&opening.epoch_bits)
+            && u64::from(opening.lanes) << opening.epoch_bits <= MAX_EPOCH_NUMBERS;
         if is_valid { Ok(opening) } else { Err(Malformed) }
     }
 
@@ -71,6 +72,11 @@ impl Opening {
     /// What the names of the run's files start with.
     pub fn name(&self) -> String {
         run_name(self.run, &self.digest())
+    }
+
+    /// `None` if it is from a later version.
+    pub fn tagging(&self) -> Option<Tagging> {
+        [Tagging::Record, Tagging::Block].into_iter().find(|tagging| *tagging as u8 == self.tags)
     }
 
     pub fn chain_id(&self) -> Digest {
@@ -100,6 +106,11 @@ impl Opening {
 
 pub fn run_name(run: u64, digest: &Digest) -> String {
     format!("{run:08}-{}", hex::encode(&digest[..8]))
+}
+
+/// How the ids of a run's events begin.
+pub fn run_id(digest: &Digest) -> String {
+    hex::encode(&digest[..8])
 }
 
 /// The number in a [`run_name`].

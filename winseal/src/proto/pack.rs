@@ -4,6 +4,7 @@
 //! its tail are stored as the change from a similar record; the tails are compressed together.
 
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
+use winseal_common::mac;
 use winseal_common::record::{HEADER_BYTES, Header, MAX_RECORD_BYTES, OUTCOME_BYTES};
 
 use crate::proto::bytes::{Malformed, Put, Reader};
@@ -22,6 +23,15 @@ const LENGTH_FOLLOWS: u8 = 0x80;
 
 /// What [`OneTimeKey::tag`](crate::proto::epoch::OneTimeKey::tag) reads past a record.
 const PADDING: usize = 8;
+
+/// Which tags a run stores. The numbers are those of its opening.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tagging {
+    #[default]
+    Record = 0,
+    /// Only the sum of a block's tags.
+    Block = 1,
+}
 
 /// What packer and unpacker both remember within a block.
 struct History {
@@ -53,14 +63,19 @@ impl History {
 
 #[derive(Default)]
 pub struct Packer {
+    tagging: Tagging,
     history: History,
     tags: Vec<u8>,
     heads: Vec<u8>,
     tails: Vec<u8>,
-    tag_sum: u64,
+    tag_sum: u128,
 }
 
 impl Packer {
+    pub fn new(tagging: Tagging) -> Self {
+        Self { tagging, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn push(&mut self, header: Header, body: &[u8], tag: u64) {
         let outcome: [u8; OUTCOME_BYTES] = body.first_chunk().copied().unwrap_or_else(|| {
@@ -97,7 +112,7 @@ impl Packer {
             self.tails.extend_from_slice(body.get(OUTCOME_BYTES..).unwrap_or_default());
         }
         self.tags.extend_from_slice(&tag.to_le_bytes());
-        self.tag_sum = self.tag_sum.wrapping_add(tag);
+        self.tag_sum += u128::from(tag);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -110,14 +125,18 @@ impl Packer {
     }
 
     /// Differs for different records, even in two copies of a restored machine.
-    pub fn fingerprint(&self) -> u64 {
-        self.tag_sum
+    pub fn tag_sum(&self) -> u64 {
+        (self.tag_sum % u128::from(mac::P)) as u64
     }
 
     /// Appends the block's plaintext to `output`, and starts the next block.
     pub fn finish(&mut self, output: &mut Vec<u8>) {
         for count in [self.tags.len() / 8, self.heads.len(), self.tails.len()] {
             output.put_varint(count as u64);
+        }
+        if self.tagging == Tagging::Block {
+            self.tags.clear();
+            output.extend(self.tag_sum().to_le_bytes());
         }
         output.append(&mut self.tags);
         output.append(&mut self.heads);
@@ -136,6 +155,8 @@ pub struct Unpacked {
     bytes: Vec<u8>,
     /// Each record's tag, and where it ends.
     entries: Vec<(u64, usize)>,
+    /// With [`Tagging::Block`]. The records' own tags are then zero.
+    pub tag_sum: Option<u64>,
 }
 
 /// A record as it was tagged.
@@ -162,11 +183,17 @@ impl<'a> Record<'a> {
 }
 
 impl Unpacked {
-    pub fn parse(block: &[u8]) -> Result<Self, Malformed> {
+    pub fn parse(block: &[u8], tagging: Tagging) -> Result<Self, Malformed> {
         let mut block = Reader(block);
         let (count, head_bytes, tail_bytes) =
             (block.count(MAX_RECORDS)?, block.count(usize::MAX)?, block.count(MAX_TAIL_BYTES)?);
-        let (mut tags, mut heads) = (Reader(block.take(8 * count)?), Reader(block.take(head_bytes)?));
+        let tag_sum = (tagging == Tagging::Block).then(|| block.u64()).transpose()?;
+        let tag_bytes = if tag_sum.is_some() { 0 } else { 8 * count };
+        let (mut tags, mut heads) = (Reader(block.take(tag_bytes)?), Reader(block.take(head_bytes)?));
+        // Each takes three bytes there, so a small block cannot demand a large buffer.
+        if count > head_bytes / 3 {
+            return Err(Malformed);
+        }
         let tails = decompress(block.0, tail_bytes)?;
         let mut tails = Reader(&tails);
 
@@ -196,11 +223,11 @@ impl Unpacked {
                 tail[..stored.len()].copy_from_slice(stored);
             }
             end += HEADER_BYTES + body_bytes;
-            entries.push((tags.u64()?, end));
+            entries.push((tags.u64().unwrap_or(0), end));
         }
         heads.finish()?;
         tails.finish()?;
-        Ok(Self { bytes, entries })
+        Ok(Self { bytes, entries, tag_sum })
     }
 
     #[inline]
@@ -255,11 +282,23 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
             let (records, block) = random_block(&mut random);
-            let unpacked = Unpacked::parse(&block).unwrap();
+            let unpacked = Unpacked::parse(&block, Tagging::Record).unwrap();
             let found: Vec<_> =
                 unpacked.records().map(|record| (record.header(), record.body().to_vec(), record.tag)).collect();
             assert_eq!(found, records);
         }
+    }
+
+    #[test]
+    fn a_block_with_one_sum_is_shorter_by_all_tags_but_one() {
+        let (records, with_tags) = random_block(&mut fastrand::Rng::with_seed(3));
+        let (mut packer, mut block) = (Packer::new(Tagging::Block), Vec::new());
+        records.iter().for_each(|(header, body, tag)| packer.push(*header, body, *tag));
+        packer.finish(&mut block);
+        assert_eq!(block.len(), with_tags.len() - 8 * (records.len() - 1));
+        let unpacked = Unpacked::parse(&block, Tagging::Block).unwrap();
+        assert_eq!(unpacked.tag_sum, Some(records.iter().fold(0, |sum, (.., tag)| (sum + tag % mac::P) % mac::P)));
+        assert!(unpacked.records().map(|record| record.body()).eq(records.iter().map(|(_, body, _)| &body[..])));
     }
 
     #[test]
@@ -268,9 +307,9 @@ mod tests {
         for _ in 0..1000 {
             let (_, mut block) = random_block(&mut random);
             let position = random.usize(..block.len());
-            assert!(Unpacked::parse(&block[..position]).is_err());
+            assert!(Unpacked::parse(&block[..position], Tagging::Record).is_err());
             block[position] = random.u8(..);
-            for record in Unpacked::parse(&block).unwrap_or_default().records() {
+            for record in Unpacked::parse(&block, Tagging::Record).unwrap_or_default().records() {
                 assert!((HEADER_BYTES..=MAX_RECORD_BYTES).contains(&record.len));
             }
         }

@@ -56,6 +56,8 @@ pub enum ToServer<'a> {
     },
     /// The names and lengths of segments that newer ones are about to overtake.
     Backlog(Vec<(&'a str, u64)>),
+    /// Asks for all that has arrived to be made durable now.
+    Sync,
 }
 
 /// What a server has of a segment.
@@ -133,6 +135,7 @@ impl<'a> ToServer<'a> {
                 let count = reader.count(MAX_BACKLOG_A_MESSAGE)?;
                 Self::Backlog((0..count).map(|_| Ok((reader.text()?, reader.u64()?))).collect::<Result<_, _>>()?)
             }
+            7 => Self::Sync,
             _ => return Err(Malformed),
         };
         reader.finish().map(|()| parsed)
@@ -158,6 +161,7 @@ impl<'a> ToServer<'a> {
                 }
                 put_message(output, 6, &[&list], None, &[]);
             }
+            Self::Sync => put_message(output, 7, &[], None, &[]),
         }
     }
 }

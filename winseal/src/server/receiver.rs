@@ -21,6 +21,8 @@ use crate::store::stored::Stored;
 use crate::store::vault::{Refusal, Vault};
 
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+/// Between two syncs that an agent asks for. Each adds to the manifest.
+const LEAST_SYNC_INTERVAL: Duration = Duration::from_millis(10);
 const GOODBYE_TIME: Duration = Duration::from_secs(1);
 /// An agent sends a heartbeat each second, but may be stopped for a while.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
@@ -114,7 +116,7 @@ impl Visit<'_> {
         ToAgent::Welcome.write(&mut self.receiver.outbox);
         let mut tick = interval_at(Instant::now() + SYNC_INTERVAL, SYNC_INTERVAL);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut heard = Instant::now();
+        let (mut heard, mut may_sync_at) = (Instant::now(), Instant::now());
         loop {
             while let Some(message) = link.inbox.next_message().context(NOT_AN_AGENT)? {
                 self.take(ToServer::parse(message).context(NOT_AN_AGENT)?).await?;
@@ -129,6 +131,10 @@ impl Visit<'_> {
                     ensure!(heard.elapsed() < IDLE_LIMIT, "it has been silent for {IDLE_LIMIT:?}");
                     self.start_sync(true);
                     self.presence.update(&self.node);
+                }
+                () = tokio::time::sleep_until(may_sync_at), if self.receiver.is_sync_wanted && self.syncs.is_empty() => {
+                    may_sync_at = Instant::now() + LEAST_SYNC_INTERVAL;
+                    self.start_sync(true);
                 }
                 more = link.read() => {
                     if !more? {

@@ -18,6 +18,7 @@ use crate::store::{DRAFT_EXTENSION, Doing, Error, files_in, private_file, remove
 /// Lists, as `SERVER NAME` lines, the segments that need not be offered again.
 const SHIPPED_FILE: &str = "shipped";
 const START_BYTES: u64 = 64 << 10;
+const SPARE_DISK_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bound {
@@ -111,6 +112,14 @@ impl Spool {
             Some(most) if self.bytes() >= most - most / 16 => Room::Low,
             _ => Room::Plenty,
         }
+    }
+
+    /// Whether half of the bound can still take records, and the disk is not nearly full.
+    pub fn is_mostly_free(&self) -> bool {
+        let disk_has_room = rustix::fs::statvfs(&self.folder).map_or(true, |space| {
+            space.f_bavail.saturating_mul(space.f_frsize) >= SPARE_DISK_BYTES.min(space.f_blocks / 10 * space.f_frsize)
+        });
+        disk_has_room && self.bound.max_bytes.is_none_or(|most| self.backlog_bytes() < most / 2)
     }
 
     /// Says that a segment has been created, has grown or has become final.

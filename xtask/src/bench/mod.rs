@@ -8,6 +8,7 @@ mod fleet;
 #[expect(unsafe_code, reason = "loads a two-instruction BPF program with raw syscalls")]
 mod floor;
 mod jobs;
+mod options;
 mod plot;
 mod reading;
 mod resources;
@@ -32,6 +33,7 @@ pub fn run(words: &[&str]) -> Result<()> {
     build_release()?;
     match words {
         ["fleet"] => fleet::run(),
+        ["options"] => options::run(),
         ["reading"] => reading::run(),
         ["resources"] => resources::run(),
         ["volume"] => volume::run(),

@@ -54,6 +54,18 @@ pub const ARM64: Platform = Platform {
 };
 
 pub fn run(platform: &Platform) -> Result<()> {
+    let script = format!(
+        "/release/deps/guest --test-threads 1 --skip lockdown; first=$?; /release/deps/suite --test-threads 1 {SUITE_IN_GUEST} && /release/deps/guest lockdown && [ $first = 0 ]"
+    );
+    run_script(platform, &script, platform.cross.is_none())
+}
+
+/// The test of a held exec that kills the agent, 50 times on each of the two kernels.
+pub fn kills() -> Result<()> {
+    run_script(&AMD64, "WINSEAL_TEST_KILLS=50 /release/deps/guest kills_the_agent", false)
+}
+
+fn run_script(platform: &Platform, script: &str, with_power_cuts: bool) -> Result<()> {
     require_root("running the guests")?;
     debian_packages(platform.packages)?;
     let programs = build(platform)?;
@@ -64,10 +76,7 @@ pub fn run(platform: &Platform) -> Result<()> {
     let mut guests = Vec::new();
     for kernel in &downloads.kernels {
         let home = folder.join(&kernel.release);
-        let script = format!(
-            "/release/deps/guest --test-threads 1 --skip lockdown; first=$?; /release/deps/suite --test-threads 1 {SUITE_IN_GUEST} && /release/deps/guest lockdown && [ $first = 0 ]"
-        );
-        let initrd = image::build(&home, &downloads.userland, kernel, &programs, &script)?;
+        let initrd = image::build(&home, &downloads.userland, kernel, &programs, script)?;
         guests.push((
             kernel,
             home.join("console.log"),
@@ -76,7 +85,7 @@ pub fn run(platform: &Platform) -> Result<()> {
     }
     let deadline = Instant::now() + TIME_LIMIT;
     let mut failed = Vec::new();
-    let cuts = if platform.cross.is_none() { cut_power(&folder, &downloads, &programs) } else { Ok(()) };
+    let cuts = if with_power_cuts { cut_power(&folder, &downloads, &programs) } else { Ok(()) };
     for (kernel, console, mut guest) in guests {
         while guest.0.try_wait()?.is_none() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(200));

@@ -13,7 +13,7 @@ use winseal_tests::forge::{Author, Block, Folder, Run, Segment};
 
 use crate::{HOUR, START, Vectors, at, edit, files, folder_of};
 
-const LIVE: &str = "--live --max-heartbeat-age 200y";
+pub const LIVE: &str = "--live --max-heartbeat-age 200y";
 
 pub fn write(vectors: &mut Vectors) {
     records(vectors);
@@ -120,10 +120,7 @@ fn ends(vectors: &mut Vectors) {
     hole.run.retain(|record| record.seq() != 9);
     vectors.add("hole-above-the-heartbeat", &folder_of(&[&hole]), "incomplete", &["missing", "unclosed"]);
     vectors.expect(&format!("hole-above-the-heartbeat {LIVE}"), "intact", &[]);
-    vectors.store(
-        "hole-below-a-later-heartbeat",
-        &folder_of(&[hole.note(&Note::Heartbeat { durable: 0, clock_offset: 0 })]),
-    );
+    vectors.store("hole-below-a-later-heartbeat", &folder_of(&[hole.note(&Note::heartbeat(0, &[0], 0))]));
     vectors.expect(&format!("hole-below-a-later-heartbeat {LIVE}"), "incomplete", &["missing", "unclosed"]);
     vectors.add("hole-below-the-durable-mark", &folder_of(&[hole.heartbeat()]), "tampered", &["missing", "unclosed"]);
 
@@ -391,7 +388,7 @@ fn periods(vectors: &mut Vectors) {
     let late = misordered.seal(kind::LOSS_BEGINS, 0, Vec::new());
     misordered.run.retain(|record| record.seq() < 8);
     let genuine = lossy.run.records().filter(|record| record.seq() >= 8).cloned();
-    let past = Note::Heartbeat { durable: 0, clock_offset: 0 };
+    let past = Note::heartbeat(0, &[0], 0);
     misordered.run.push(Block::Records([late].into_iter().chain(genuine).collect()));
     vectors.store("loss-behind-a-later-marker", &folder_of(&[misordered.note(&past).close()]));
     vectors.expect(&format!("loss-behind-a-later-marker {}", until(8000)), "lossy", &["lost"]);

@@ -2,6 +2,7 @@
 //! and never taken from the verifier.
 
 mod agents;
+mod options;
 mod servers;
 
 use std::path::{Path, PathBuf};
@@ -29,6 +30,7 @@ fn main() {
     let auditor = age_keys::generate(&root.join("auditor.key")).unwrap();
     let mut vectors = Vectors { root, auditor, index: Vec::new() };
     agents::write(&mut vectors);
+    options::write(&mut vectors);
     servers::write(&mut vectors);
     let lines: Vec<String> = vectors.index.iter().map(|vector| format!("  {vector}")).collect();
     std::fs::write(vectors.root.join("index.json"), format!("[\n{}\n]\n", lines.join(",\n"))).unwrap();

@@ -3,6 +3,7 @@
 mod session;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -96,7 +97,7 @@ async fn in_time<T>(connecting: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(CONNECT_TIME, connecting).await.map_err(|_| anyhow!("no answer within {CONNECT_TIME:?}"))?
 }
 
-async fn ship(dialer: Dialer, Destination { spool, vitals, .. }: Destination, mut first: Option<Result<Session>>) {
+async fn ship(dialer: Dialer, destination: Destination, mut first: Option<Result<Session>>) {
     let remote = &dialer.client.remote;
     let mut retry = FIRST_RETRY;
     let mut last_warning: Option<(String, Instant)> = None;
@@ -106,13 +107,15 @@ async fn ship(dialer: Dialer, Destination { spool, vitals, .. }: Destination, mu
             None => dialer.dial().await.inspect(|_| info!("shipping to {remote}")),
         };
         let began = Instant::now();
-        let Err(error) = async { attempt?.replicate(&spool, &vitals).await }.await;
+        let Err(error) = async { attempt?.replicate(&destination).await }.await;
+        destination.delivery.is_connected.store(false, SeqCst);
+        destination.delivery.advanced.notify_waiters();
         if began.elapsed() > LONGEST_RETRY {
             (retry, last_warning) = (FIRST_RETRY, None);
         }
 
         let reason = printable(&format!("{error:#}"));
-        vitals.set_link_error(Some(reason.clone()));
+        destination.vitals.set_link_error(Some(reason.clone()));
         if last_warning.as_ref().is_none_or(|(last, at)| *last != reason || at.elapsed() > REMINDER_INTERVAL) {
             warn!("cannot ship to {remote}: {reason}. Records stay sealed on this host until it works");
             last_warning = Some((reason, Instant::now()));

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +16,8 @@ use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::warn;
 
+use crate::agent::delivery::Delivery;
+use crate::agent::journal::Destination;
 use crate::agent::vitals::Vitals;
 use crate::proto::ship::{SendTask, Sender};
 use crate::proto::wire::{Inbox, MAX_DATA_BYTES, ToAgent, ToServer, WIRE_VERSION, join_statement};
@@ -38,6 +41,7 @@ struct Replication<'a> {
     sender: Sender,
     spool: &'a Spool,
     vitals: &'a Vitals,
+    delivery: &'a Delivery,
     began: Instant,
     files: HashMap<String, Arc<File>>,
     comparisons: JoinSet<(u32, bool)>,
@@ -63,12 +67,14 @@ impl Session {
     }
 
     /// Sends and listens at once: acknowledgements that nobody reads would stall the connection.
-    pub async fn replicate(mut self, spool: &Spool, vitals: &Vitals) -> Result<Infallible> {
+    pub async fn replicate(mut self, Destination { spool, vitals, delivery, .. }: &Destination) -> Result<Infallible> {
         vitals.set_link_error(None);
+        delivery.is_connected.store(true, SeqCst);
         let (mut incoming, mut outgoing) = tokio::io::split(&mut self.connection.stream);
         let (files, comparisons, timed) = Default::default();
         let (sender, chunk) = (Sender::new(spool.start_shipping()), vec![0; MAX_DATA_BYTES]);
-        let mut work = Replication { sender, spool, vitals, began: Instant::now(), files, comparisons, timed, chunk };
+        let mut work =
+            Replication { sender, spool, vitals, delivery, began: Instant::now(), files, comparisons, timed, chunk };
         let mut tick = interval(SILENCE_CHECK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // A write that was interrupted must be offered the same bytes again.
@@ -90,6 +96,7 @@ impl Session {
                     vitals.acknowledged();
                 }
                 () = spool.changed.notified() => work.take_changes(),
+                () = delivery.wants_sync.notified() => ToServer::Sync.write(&mut work.sender.outbox),
                 Some(compared) = work.comparisons.join_next() => {
                     let (stream, is_start) = compared?;
                     work.sender.compared(stream, is_start)?;
@@ -129,16 +136,10 @@ impl Replication<'_> {
                     }
                     Err(cause) => self.give_up(stream, &name, &cause),
                 },
-                SendTask::Received { name, len } => self.timed.retain(|block| {
-                    let has_arrived = block.segment.name == name && block.segment.len <= len;
-                    block
-                        .sealed_at
-                        .filter(|_| has_arrived)
-                        .into_iter()
-                        .for_each(|time| self.vitals.observe_window(time));
-                    !has_arrived
-                }),
+                SendTask::Received { name, len } => self.received(&name, len),
+                SendTask::Durable { name, len } => self.delivery.advance(&name, len, true),
                 SendTask::Shipped(name) => {
+                    self.delivery.advance(&name, u64::MAX, true);
                     self.files.remove(&name);
                     self.timed.retain(|block| block.segment.name != name);
                     self.spool.mark_shipped(&name);
@@ -149,7 +150,17 @@ impl Replication<'_> {
                 SendTask::Rotate => self.spool.request_rotation(),
             }
         }
+        self.delivery.has_backlog.store(self.sender.has_backlog(), SeqCst);
         Ok(())
+    }
+
+    fn received(&mut self, name: &str, len: u64) {
+        self.delivery.advance(name, len, false);
+        self.timed.retain(|block| {
+            let has_arrived = block.segment.name == name && block.segment.len <= len;
+            block.sealed_at.filter(|_| has_arrived).into_iter().for_each(|time| self.vitals.observe_window(time));
+            !has_arrived
+        });
     }
 
     fn file(&mut self, name: &str) -> io::Result<Arc<File>> {

@@ -11,7 +11,7 @@ use crate::proto::text::escape;
 #[derive(Default)]
 pub struct Containers(Recent<String, Rc<Container>>);
 
-/// Its names and the number of the note that gave them, once that has been read.
+/// Its names and the position of the note that gave them, once that has been read.
 #[derive(Default)]
 pub struct Container(OnceCell<(ContainerNames, u64)>);
 
@@ -27,9 +27,9 @@ impl Containers {
     }
 
     /// A note never changes what an earlier one said about earlier events.
-    pub fn name(&mut self, id: String, names: ContainerNames, seq: u64) {
+    pub fn name(&mut self, id: String, names: ContainerNames, position: u64) {
         let known = self.get(&id);
-        if let Err(later) = known.0.set((names, seq))
+        if let Err(later) = known.0.set((names, position))
             && known.0.get().is_some_and(|(names, _)| *names != later.0)
         {
             self.0.insert(id, Rc::new(Container(later.into())));
@@ -46,14 +46,14 @@ impl Container {
         self.0.get().map(|(names, _)| names)
     }
 
-    pub fn put_names(&self, details: &mut Details, seq: u64) {
+    pub fn put_names(&self, details: &mut Details, position: u64) {
         let Some((names, sealed_at)) = self.0.get().filter(|(names, _)| *names != ContainerNames::default()) else {
             return;
         };
         for (key, name) in [("container_name", &names.name), ("pod", &names.pod), ("namespace", &names.namespace)] {
             name.iter().for_each(|name| details.put(key, escape(name.as_bytes())));
         }
-        if *sealed_at > seq {
+        if *sealed_at > position {
             details.put("names_late", true);
         }
     }

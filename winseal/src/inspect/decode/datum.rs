@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use serde::Serialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[serde(untagged)]
 pub enum Datum {
     #[default]
@@ -18,6 +19,8 @@ pub enum Datum {
     Text(Rc<str>),
     List(Vec<Self>),
     Tree(Box<Value>),
+    /// As an application wrote it, and safe to print.
+    Json(Box<RawValue>),
 }
 
 impl Datum {
@@ -54,7 +57,7 @@ macro_rules! conversions {
 }
 
 conversions!(bool => Flag, i32 => Signed, i64 => Signed, u16 => Unsigned, u32 => Unsigned, u64 => Unsigned);
-conversions!(&'static str => Word, String => Text, Rc<str> => Text, Value => Tree);
+conversions!(&'static str => Word, String => Text, Rc<str> => Text, Value => Tree, Box<RawValue> => Json);
 
 impl<T: Into<Self>> From<Option<T>> for Datum {
     fn from(value: Option<T>) -> Self {

@@ -33,7 +33,7 @@ impl Details {
     }
 
     pub fn is_set(&self, name: &str) -> bool {
-        self.get(name) == Some(&Datum::Flag(true))
+        matches!(self.get(name), Some(Datum::Flag(true)))
     }
 
     pub fn texts(&self, name: &str) -> impl Iterator<Item = &str> {

@@ -11,8 +11,9 @@ use winseal_common::uring;
 use crate::inspect::decode::{Details, File, Process};
 use crate::proto::text::escape;
 
-/// The events that are not syscalls, but for `lost` and `note`.
-pub const OTHER_EVENTS: [(u16, &str, Option<Class>); 10] = [
+/// The events that are not syscalls, but for those of [`NOTED_EVENTS`].
+pub const OTHER_EVENTS: [(u16, &str, Option<Class>); 11] = [
+    (kind::APP, "app", None),
     (kind::CONTEXT, "context", None),
     (kind::EXEC, "exec", Some(Class::Process)),
     (kind::FORK, "fork", Some(Class::Process)),
@@ -25,10 +26,15 @@ pub const OTHER_EVENTS: [(u16, &str, Option<Class>); 10] = [
     (kind::URING_OP, "io_uring_op", Some(Class::IoUring)),
 ];
 
+/// Those that are made from the agent's notes.
+pub const NOTED_EVENTS: [&str; 4] = ["lost", "exec_attempt", "exec_unheld", "note"];
+
 #[derive(Default)]
 pub struct Event {
     pub header: Header,
     pub body_bytes: usize,
+    /// How many events of its run were read before it, in any lane.
+    pub position: u64,
     /// Nanoseconds since 1970.
     pub time: i64,
     /// By when a server had it, on that server's clock.

@@ -1,5 +1,6 @@
 //! Turns sealed records into events that say who did what. docs/events.md lists the fields.
 
+mod app;
 mod auth;
 mod container;
 mod datum;
@@ -16,18 +17,20 @@ use std::collections::{BTreeMap, HashMap};
 
 pub use datum::Datum;
 pub use details::Details;
-pub use event::{Event, OTHER_EVENTS};
+pub use event::{Event, NOTED_EVENTS, OTHER_EVENTS};
 pub use file::File;
 pub use lineage::Node;
 pub use process::Process;
 use serde_json::{Value, json};
 pub use stream::{EventStream, Interest, Reader};
+use winseal_common::calls::Class;
 use winseal_common::fields::{Encoding, Field, marks};
 use winseal_common::plan::op;
 use winseal_common::record::{Abi, Header, Outcome, kind};
 use winseal_common::{calls, uring};
 
 use crate::inspect::RunIdentity;
+use crate::inspect::decode::app::decode_entry;
 use crate::inspect::decode::auth::put_auth;
 use crate::inspect::decode::event::name_and_class;
 use crate::inspect::decode::file::{FIRST, Files, SECOND, put_file};
@@ -46,6 +49,7 @@ struct Decoder {
     run: RunIdentity,
     info: RunInfo,
     clock_offset: i64,
+    position: u64,
     processes: Processes,
     files: Files,
     /// By thread and offset, the arguments that precede their exec.
@@ -68,11 +72,13 @@ impl Decoder {
         ask: impl FnOnce(&RunIdentity, &Event) -> Interest,
     ) -> Option<Event> {
         let (name, class) = name_and_class(header.kind);
-        let (body_bytes, is_verified) = (body.len(), self.run.is_verified);
-        let mut event = Event { header: *header, body_bytes, name, class, is_verified, ..Event::default() };
+        let (body_bytes, position, is_verified) = (body.len(), self.position, self.run.is_verified);
+        self.position += 1;
+        let mut event = Event { header: *header, body_bytes, position, name, class, is_verified, ..Event::default() };
         let mut postponed = None;
         match (header.kind, parse_body(body)) {
             (kind::NOTE, _) => self.decode_note(&mut event, body),
+            (kind::APP, _) => decode_entry(&mut event, body, &mut self.processes),
             (kind::LOSS_BEGINS, _) => {
                 event.name = "lost";
                 event.details.put("count", 0);
@@ -114,7 +120,7 @@ impl Decoder {
     }
 
     fn decode_note(&mut self, event: &mut Event, body: &[u8]) {
-        self.clock_offset = Note::clock_offset_in(body).unwrap_or(self.clock_offset);
+        self.clock_offset = Note::clock_offset_in(body).filter(|_| event.header.lane == 0).unwrap_or(self.clock_offset);
         match Note::parse(body) {
             Note::Loss(loss) => {
                 event.name = "lost";
@@ -123,18 +129,40 @@ impl Decoder {
                 event.details.put("skipped", loss.skipped);
                 return;
             }
+            Note::ExecAttempt { pid, path, inode, device } => {
+                self.describe_held_exec(event, "exec_attempt", Some((pid, path)));
+                event.details.put("inode", inode);
+                event.details.put("device", device);
+                return;
+            }
+            Note::ExecUnheld { reason, count, pid, path } => {
+                self.describe_held_exec(event, "exec_unheld", pid.zip(path));
+                event.details.put("reason", reason);
+                event.details.put("count", count);
+                return;
+            }
+            _ if event.header.lane != 0 => {}
             Note::Run(info) => {
                 // A new segment describes everything again, so what it leaves out can be forgotten.
                 self.processes.begin_segment(&info.boot_id);
                 self.files.begin_segment();
                 self.info = *info;
             }
-            Note::Container { id, names } => self.processes.containers.name(id, names, event.header.seq),
+            Note::Container { id, names } => self.processes.containers.name(id, names, event.position),
             Note::Cmdline { pid, argv, truncated } => drop(self.cmdlines.insert(pid, (argv, truncated))),
             _ => {}
         }
         (event.name, event.is_internal) = ("note", true);
         event.details.put("note", serde_json::from_slice(body).unwrap_or(Value::Null));
+    }
+
+    fn describe_held_exec(&mut self, event: &mut Event, name: &'static str, attempt: Option<(u32, String)>) {
+        (event.name, event.class) = (name, Some(Class::Process));
+        if let Some((pid, path)) = attempt {
+            (event.header.pid, event.header.tid, event.has_actor) = (pid, pid, true);
+            event.process = self.processes.of_thread(&event.header).or_else(|| self.processes.newborn(pid));
+            event.details.put("path", path);
+        }
     }
 
     /// Finds the event's thread and files, and remembers what it says of them for later events.

@@ -40,6 +40,11 @@ pub struct Process {
 }
 
 impl Process {
+    fn new(details: Details, node: Rc<Node>, container: Option<Rc<Container>>, last_time: u64) -> Rc<Self> {
+        let (formatted, is_selected) = Default::default();
+        Rc::new(Self { details, formatted, is_selected, node, container, last_time: last_time.into() })
+    }
+
     /// `None` outside a container, and until the log has named it.
     pub fn container_names(&self) -> Option<&ContainerNames> {
         self.container.as_ref()?.names()
@@ -51,6 +56,10 @@ pub struct Processes {
     boot_id: String,
     /// By tid, with the pid. One that has exited stays, since its folded counts can come later.
     threads: Recent<u32, (u32, Rc<Process>)>,
+    /// By pid, the processes that have been forked and not yet described, with their parents.
+    newborn: Recent<u32, (Rc<Node>, Rc<Process>)>,
+    /// The last sender of an entry that no context describes.
+    stranger: Option<((u32, u32, u32), Rc<Process>)>,
     lineage: Lineage,
     pub containers: Containers,
 }
@@ -59,6 +68,7 @@ impl Processes {
     pub fn begin_segment(&mut self, boot_id: &str) {
         boot_id.clone_into(&mut self.boot_id);
         self.threads.begin_segment();
+        self.newborn.begin_segment();
         self.containers.begin_segment();
     }
 
@@ -66,13 +76,41 @@ impl Processes {
         self.threads.get(&{ header.tid }).filter(|(pid, _)| *pid == header.pid).map(|(_, process)| process.clone())
     }
 
+    /// A process that has made no recorded call since its fork, and so is still what its parent was.
+    pub fn newborn(&self, pid: u32) -> Option<Rc<Process>> {
+        let (node, parent) = self.newborn.get(&pid)?;
+        let mut details = parent.details.clone();
+        details.put("ppid", parent.node.pid);
+        details.put("process", node.id.clone());
+        details.put("parent", parent.node.id.clone());
+        Some(Process::new(details, node.clone(), parent.container.clone(), 0))
+    }
+
+    /// Who sent an entry. If it is not a recorded process, only what the socket said of it is known.
+    pub fn sender(&mut self, header: &Header, uid: u32, gid: u32) -> Rc<Process> {
+        let ids = (header.pid, uid, gid);
+        let is_that_user = |process: &Rc<Process>| {
+            [("euid", uid), ("egid", gid)].iter().all(|(name, id)| process.details.number(name) == Some((*id).into()))
+        };
+        let known = self.of_thread(header).filter(is_that_user);
+        known.or_else(|| Some(self.stranger.as_ref().filter(|(last, _)| *last == ids)?.1.clone())).unwrap_or_else(
+            || {
+                let mut details = Details::default();
+                details.put("euid", uid);
+                details.put("egid", gid);
+                let node = self.lineage.process(header.pid.into(), &self.id(header.pid.into(), None));
+                self.stranger.insert((ids, Process::new(details, node, None, 0))).1.clone()
+            },
+        )
+    }
+
     pub fn borrow_thread(&mut self, header: &Header, process: &Process) {
         // Its own copy of the node, so that a forged exec or fork leaves the true one alone.
         let node = self.lineage.process(process.node.pid, &process.node.id);
-        let (formatted, is_selected, last_time) = Default::default();
-        let (details, container) = (process.details.clone(), process.container.clone());
-        let copy = Process { details, formatted, is_selected, node, container, last_time };
-        self.threads.insert(header.tid, (header.pid, Rc::new(copy)));
+        self.threads.insert(
+            header.tid,
+            (header.pid, Process::new(process.details.clone(), node, process.container.clone(), 0)),
+        );
     }
 
     pub fn describe(&mut self, header: &Header, fields: Fields) {
@@ -111,10 +149,9 @@ impl Processes {
         let namespaces =
             NAMESPACES.into_iter().filter_map(|field| Some((field.name().to_owned(), number(field)?.into())));
         details.put("ns", Value::Object(namespaces.collect::<Map<_, _>>()));
-        let last_time = self.of_thread(header).map_or(0, |known| known.last_time.get()).into();
-        let (formatted, is_selected) = Default::default();
-        let process = Process { details, formatted, is_selected, node, container, last_time };
-        self.threads.insert(header.tid, (header.pid, Rc::new(process)));
+        let last_time = self.of_thread(header).map_or(0, |known| known.last_time.get());
+        self.newborn.remove(&{ header.pid });
+        self.threads.insert(header.tid, (header.pid, Process::new(details, node, container, last_time)));
     }
 
     pub fn fork(&mut self, header: &Header, fields: Fields, details: &mut Details) {
@@ -129,6 +166,7 @@ impl Processes {
                 let inherited = parent.node.executable.borrow().clone();
                 node.executable.replace(inherited);
                 node.set_first_parent(|| parent.node.clone());
+                self.newborn.insert(child as u32, (node, parent));
             }
         }
         details.put("ret", child);

@@ -70,7 +70,7 @@ impl<'a, R: Reader> EventStream<'a, R> {
     fn hand_on(&mut self, event: &mut Event) -> io::Result<()> {
         let container = event.process.as_ref().and_then(|process| process.container.as_ref());
         if let Some(container) = container.filter(|_| event.details.iter().next().is_some()) {
-            container.put_names(&mut event.details, event.header.seq);
+            container.put_names(&mut event.details, event.position);
         }
         self.reader.take(&self.decoder.run, event)
     }
@@ -106,8 +106,7 @@ impl<R: Reader> Sink for EventStream<'_, R> {
 
     fn end_run(&mut self, mut extent: Extent) -> io::Result<()> {
         if extent.goes_on {
-            let withheld = self.held.drain(..).map(|event| event.header.seq).min().unwrap_or(u64::MAX);
-            extent.whole_segments.retain(|(_, end)| *end <= withheld);
+            self.held.drain(..).for_each(|event| extent.withhold(event.header.lane, event.header.seq));
         }
         self.release(0, 0)?;
         self.reader.end_run(&self.decoder.run, &extent)

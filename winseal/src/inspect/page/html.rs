@@ -41,6 +41,7 @@ impl Page {
                     (self.moments())
                     (self.processes())
                     (self.connections())
+                    @if !self.entries.rows.is_empty() { (self.entries()) }
                     footer {
                         "Made by winseal " (env!("CARGO_PKG_VERSION")) " at " (short_time(now)) ". Times are UTC, by each host's clock. "
                         "This page is not sealed: to check it, run " code { "winseal verify" } " on the log."
@@ -156,6 +157,30 @@ impl Page {
         }
     }
 
+    fn entries(&self) -> Markup {
+        html! {
+            section #entries {
+                h2 { "Application records" }
+                p { "Subjects and payloads are left out. " code { "winseal show --subject ID" } " has them." }
+                (search_box("Search by sender, action or location"))
+                div.scroll.tall { table {
+                    thead { tr { th { "First at" } th { "Host" } th { "Sender" } th { "Action" } th { "Location" } th.number { "Times" } } }
+                    tbody {
+                        @for ([host, texts @ ..], (first, count)) in &self.entries.rows {
+                            tr data-depth="0" {
+                                td.time { (time_to_the_millisecond(*first)) }
+                                td.word { (host) }
+                                @for text in texts { td.recorded { (printable(text)) } }
+                                td.number { (count) }
+                            }
+                        }
+                    }
+                } }
+                (left_out(self.entries.left_out, "--host or --since"))
+            }
+        }
+    }
+
     fn connections(&self) -> Markup {
         html! {
             section #connections {
@@ -229,6 +254,7 @@ fn findings(report: &Report) -> Markup {
                                 td { (badge(finding.verdict)) }
                                 td.word {
                                     @if let Some(run) = finding.run { "run " (run) }
+                                    @if let Some(lane @ 1..) = finding.lane { ", lane " (lane) }
                                     @if let (Some(first), Some(last)) = (finding.first_seq, finding.last_seq) {
                                         @if first == last { ", record " (first) } @else { ", records " (first) " to " (last) }
                                     }

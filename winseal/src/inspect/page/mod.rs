@@ -1,6 +1,7 @@
 //! `winseal report`: one HTML page that needs nothing else.
 
 mod connections;
+mod entries;
 mod html;
 mod moments;
 mod timeline;
@@ -13,6 +14,7 @@ use crate::inspect::decode::{Event, Interest, Reader};
 use crate::inspect::family::Family;
 use crate::inspect::filter::Filter;
 use crate::inspect::page::connections::Connections;
+use crate::inspect::page::entries::Entries;
 use crate::inspect::page::moments::Moments;
 use crate::inspect::page::timeline::Activity;
 use crate::proto::period::Period;
@@ -23,6 +25,7 @@ pub struct Page {
     family: Family,
     moments: Moments,
     connections: Connections,
+    entries: Entries,
     /// By host.
     activity: BTreeMap<String, Activity>,
     current: Activity,
@@ -31,8 +34,8 @@ pub struct Page {
 impl Page {
     /// The filter narrows only the process tree.
     pub fn new(filter: Filter) -> Self {
-        let (moments, connections, activity, current) = Default::default();
-        Self { period: filter.period, family: Family::new(filter), moments, connections, activity, current }
+        let (moments, connections, entries, activity, current) = Default::default();
+        Self { period: filter.period, family: Family::new(filter), moments, connections, entries, activity, current }
     }
 }
 
@@ -44,13 +47,20 @@ impl Reader for Page {
             self.current.count(event.time, 1);
         }
         let of_connections = if is_in_period { Connections::interest(event) } else { Interest::None };
-        self.family.interest(run, event).max(Moments::interest(event)).max(of_connections)
+        self.family
+            .interest(run, event)
+            .max(Moments::interest(event))
+            .max(of_connections)
+            .max(Interest::details_if(event.name == "app"))
     }
 
     fn take(&mut self, run: &RunIdentity, event: &Event) -> io::Result<()> {
         self.moments.take(run, event, self.period);
         if self.period.contains(event.time) {
             self.connections.take(run, event);
+            if event.name == "app" {
+                self.entries.take(run, event);
+            }
         }
         match self.family.interest(run, event) {
             Interest::None => Ok(()),

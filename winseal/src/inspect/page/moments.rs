@@ -24,6 +24,7 @@ pub enum Cause {
     BecameRoot,
     RootLogin,
     AgentStopped,
+    UnheldExec,
     RootProgram,
 }
 
@@ -53,6 +54,7 @@ impl Cause {
             Self::BecameRoot => "A process became root",
             Self::RootLogin => "Login as root",
             Self::AgentStopped => "The agent was stopped",
+            Self::UnheldExec => "An exec did not wait for the server",
             Self::RootProgram => "A program ran as root",
         }
     }
@@ -115,6 +117,10 @@ fn judge(event: &Event, former_user: Option<i64>) -> Option<(Cause, String, Stri
         "exec" if event.of_process().number("euid") == Some(0) => {
             Some((Cause::RootProgram, exe.to_owned(), event.command().unwrap_or_else(|| exe.to_owned())))
         }
+        "exec_unheld" => alone(
+            Cause::UnheldExec,
+            format!("{} ({})", details.text("path").unwrap_or("several"), details.text("reason")?),
+        ),
         "auth" => {
             let is_root = details.text("account") == Some("root") || details.text("account_id") == Some("0");
             let has_begun = matches!(details.text("audit_type"), Some("user_start" | "user_login"))
@@ -123,7 +129,7 @@ fn judge(event: &Event, former_user: Option<i64>) -> Option<(Cause, String, Stri
             alone(Cause::RootLogin, format!("{exe}{from}"))
                 .filter(|_| is_root && has_begun && details.is_set("privileged"))
         }
-        "note" if details.tree("note")["note"] == "close" => {
+        "note" if details.tree("note")["note"] == "close" && event.header.lane == 0 => {
             alone(Cause::AgentStopped, details.tree("note")["reason"].as_str()?.to_owned())
         }
         _ => None,

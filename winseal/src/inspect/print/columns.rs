@@ -22,7 +22,7 @@ pub enum Type {
     Time,
 }
 
-const GROUPS: [(Type, &str); 13] = [
+const GROUPS: [(Type, &str); 14] = [
     (Type::Time, "time"),
     (Type::Text, "host event comm exe path new_path remote local label error"),
     (Type::Texts, "argv"),
@@ -35,6 +35,7 @@ const GROUPS: [(Type, &str); 13] = [
     (Type::Flag, "verified truncated"),
     (Type::Texts, "from_caller"),
     (Type::Signed, "suid fsuid sgid fsgid"),
+    (Type::Text, "action location controller processor subject payload"),
     (Type::Text, "ns more"),
 ];
 
@@ -81,7 +82,7 @@ fn arrange(values: impl Iterator<Item = (&'static str, Datum)>) -> Vec<Datum> {
     let (mut row, mut more) = (vec![Datum::Null; COLUMNS.len()], Map::new());
     for (name, value) in values {
         match (POSITIONS.get(name), value) {
-            (Some(position), Datum::Tree(tree)) => row[*position] = to_safe_json(&tree).into(),
+            (Some(position), json @ (Datum::Tree(_) | Datum::Json(_))) => row[*position] = to_safe_json(&json).into(),
             (Some(position), value) => row[*position] = value,
             (None, value) => drop(more.insert(name.to_owned(), json!(value))),
         }

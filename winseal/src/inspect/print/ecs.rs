@@ -32,7 +32,7 @@ pub fn line(run: &RunIdentity, event: &Event) -> String {
     }
     let peer_began = matches!(event.operation(), "accept" | "accept4");
     for (name, value) in
-        event.details.iter().chain(event.of_process().iter()).filter(|(_, value)| **value != Datum::Null)
+        event.details.iter().chain(event.of_process().iter()).filter(|(_, value)| !matches!(value, Datum::Null))
     {
         let is_file = event.details.text("file_type") != Some("socket");
         match (name, field_for(name)) {
@@ -49,7 +49,7 @@ pub fn line(run: &RunIdentity, event: &Event) -> String {
             }
             ("labels", _) => {}
             // Its members vary in type, which an index would refuse.
-            ("note", _) => set("winseal.note", to_safe_json(value).into()),
+            ("note" | "payload", _) => set(&format!("winseal.{name}"), to_safe_json(value).into()),
             ("address", _) if event.name == "auth" => set("source.address", json!(value)),
             (_, Some((field, _))) if field.starts_with("file.") && !is_file => {}
             (_, Some((field, true))) => set(field, to_safe_json(value).into()),
@@ -111,6 +111,8 @@ fn classify(event: &Event) -> (&'static str, &'static str) {
     let is_socket = event.details.text("file_type") == Some("socket");
     match (event.operation(), event.class) {
         ("exec" | "fork", _) => ("process", "start"),
+        ("exec_attempt" | "exec_unheld", _) => ("process", "info"),
+        ("app", _) => ("api", "access"),
         ("exit", _) => ("process", "end"),
         ("connect" | "accept" | "accept4", _) => ("network", "start"),
         ("shutdown", _) => ("network", "end"),

@@ -46,7 +46,8 @@ struct Line {
 
 pub fn line(run: &RunIdentity, event: &Event, has_colour: bool) -> String {
     let mut line = Line { text: String::with_capacity(256), has_colour };
-    line.push(FAINT, &format!("{} {} {}:{} ", rfc3339(event.time), run.host, run.run, { event.header.seq }));
+    let lane = if event.header.lane == 0 { String::new() } else { format!(".{}", event.header.lane) };
+    line.push(FAINT, &format!("{} {} {}{lane}:{} ", rfc3339(event.time), run.host, run.run, { event.header.seq }));
     if !event.is_verified {
         line.push(ALARM, "(unverified) ");
     }
@@ -62,7 +63,7 @@ pub fn line(run: &RunIdentity, event: &Event, has_colour: bool) -> String {
     }
     line.push(style_of(event), event.name);
     for (name, value) in event.details.iter().filter(|(name, value)| is_worth_showing(event, name, value)) {
-        let is_subject = matches!(name, "path" | "new_path" | "remote" | "argv" | "label");
+        let is_subject = matches!(name, "path" | "new_path" | "remote" | "argv" | "label" | "location" | "subject");
         let text =
             value.as_i64().and_then(|number| name_of(event, name, number as u64)).unwrap_or_else(|| shown(value));
         line.field(name, if is_subject { AnsiColor::Green.on_default() } else { Style::new() }, &text);
@@ -96,7 +97,7 @@ impl Line {
 
 fn style_of(event: &Event) -> Style {
     match event.class {
-        None if event.name == "lost" => ALARM,
+        _ if matches!(event.name, "lost" | "exec_unheld") => ALARM,
         Some(Class::Credential | Class::Control | Class::Kernel | Class::Namespace | Class::Auth | Class::Clock) => {
             AnsiColor::Magenta.on_default().bold()
         }

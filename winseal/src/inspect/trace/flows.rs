@@ -63,15 +63,21 @@ impl Flows {
     #[inline]
     fn keep_time(&mut self, run: &RunIdentity, event: &Event) {
         let offset = event.time.wrapping_sub(event.header.time as i64);
-        let (correction, seq_base) =
-            (offset.wrapping_sub(*self.clock.get_or_insert(offset)), event.header.seq >> 32 << 32);
+        let correction = offset.wrapping_sub(*self.clock.get_or_insert(offset));
+        let (lane, seq_base) = (usize::from(event.header.lane), event.header.seq >> 32 << 32);
+        let stretches = &mut self.objects.graph.stretches;
         let goes_on = |last: &Stretch| {
-            (last.run.digest, last.seq_base) == (run.digest, seq_base)
+            last.run.digest == run.digest
+                && last.seq_bases.get(lane).copied().unwrap_or(0) == seq_base
                 && last.correction.abs_diff(correction) < CLOCK_STEP_NS as u64
         };
-        if !self.objects.graph.stretches.last().is_some_and(goes_on) {
+        if !stretches.last().is_some_and(goes_on) {
+            let same_run = stretches.last().filter(|last| last.run.digest == run.digest);
+            let mut seq_bases = same_run.map(|last| last.seq_bases.clone()).unwrap_or_default();
+            seq_bases.resize(seq_bases.len().max(lane + 1), 0);
+            seq_bases[lane] = seq_base;
+            stretches.push(Stretch { run: run.clone(), correction, seq_bases });
             self.objects.host = self.objects.hash(&run.host);
-            self.objects.graph.stretches.push(Stretch { run: run.clone(), correction, seq_base });
         }
     }
 
@@ -100,6 +106,16 @@ impl Flows {
         let name = event.operation();
         match (event.header.kind, event.class) {
             (kind::FORK, _) => self.fork(event, actor),
+            (kind::APP, _) => {
+                let location = self.objects.location(event.details.text("location").unwrap_or("(no location)"));
+                self.link(event, actor, location, Action::Log);
+                Some(())
+            }
+            (kind::NOTE, _) => {
+                let program = self.objects.named(event, event.details.text("path")?);
+                self.link(event, program, actor, Action::Attempt);
+                Some(())
+            }
             (kind::EXEC, _) => self.input(event, actor, Action::Exec),
             (kind::URING_OP, _) if name == "connect" => self.network(event, actor),
             (kind::URING_OP, _) if event.files[0].is_none() || name == "fallocate" => self.change(event, actor),
@@ -273,9 +289,10 @@ impl Reader for Flows {
     fn interest(&mut self, _: &RunIdentity, event: &Event) -> Interest {
         let is_call = event.header.kind >= winseal_common::calls::FIRST_KIND;
         match event.class {
-            _ if event.header.kind == kind::NOTE => Interest::Outline,
+            _ if event.name == "note" => Interest::Outline,
             // An attempt to connect is worth tracing back from.
             _ if !self.period.contains(event.time) || event.has_failed() && event.name != "connect" => Interest::None,
+            None if event.name == "app" => Interest::Outline,
             Some(Class::Read | Class::Write) if event.ret == 0 => Interest::None,
             Some(Class::Read | Class::Write) if event.is_plain() => Interest::Outline,
             Some(Class::Descriptor | Class::Credential | Class::Namespace | Class::Clock | Class::Auth) | None => {
@@ -289,7 +306,7 @@ impl Reader for Flows {
 
     #[inline]
     fn take(&mut self, run: &RunIdentity, event: &Event) -> io::Result<()> {
-        if event.header.kind == kind::NOTE {
+        if event.name == "note" {
             self.take_note(run, event);
         // Folded repeats are those that brought nothing new.
         } else if event.details.get("count").is_none() {

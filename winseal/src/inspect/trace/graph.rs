@@ -52,6 +52,8 @@ pub enum NodeKind {
     Pipe,
     /// One direction of it.
     Connection,
+    /// The `location` of applications' entries.
+    Location,
     /// A terminal, /dev/null, most of /proc and the like, where what is read is not what was written.
     Device,
 }
@@ -109,6 +111,10 @@ pub enum Action {
     /// With ptrace or the like.
     Control,
     Inspect,
+    /// An exec was held, and may have gone ahead.
+    Attempt,
+    /// An application sealed an entry.
+    Log,
 }
 
 /// A part of a run in which the wall clock was not stepped.
@@ -116,8 +122,8 @@ pub struct Stretch {
     pub run: RunIdentity,
     /// What makes an edge's time the wall clock's.
     pub correction: i64,
-    /// The upper half of its events' numbers.
-    pub seq_base: u64,
+    /// By lane, the upper half of its events' numbers.
+    pub seq_bases: Vec<u64>,
 }
 
 impl Default for Graph {
@@ -186,7 +192,7 @@ impl Graph {
 
     pub fn event_of(&self, edge: &Edge) -> String {
         let stretch = &self.stretches[edge.stretch as usize];
-        stretch.run.id_of(edge.lane, stretch.seq_base + u64::from(edge.seq))
+        stretch.run.id_of(edge.lane, stretch.seq_bases.get(usize::from(edge.lane)).unwrap_or(&0) + u64::from(edge.seq))
     }
 
     pub fn host_of(&self, node: &Node) -> &str {

@@ -95,6 +95,16 @@ impl Objects {
         })
     }
 
+    pub fn location(&mut self, name: &str) -> NodeId {
+        let key = self.hash(("location", self.host, name));
+        self.known.get(&key).copied().unwrap_or_else(|| {
+            let node = self.add(key, NodeKind::Location, name.into());
+            let is_start = matches!(&self.target, Target::Path(wanted) | Target::Location(wanted) if wanted == name);
+            self.starts.extend(is_start.then_some(node));
+            node
+        })
+    }
+
     pub fn give_name(&mut self, event: &Event, node: NodeId, path: Rc<str>) {
         self.known.insert(self.name_key(event, &path), node);
         if matches!(&self.target, Target::Path(wanted) if **wanted == *path) && self.starts.last() != Some(&node) {
@@ -143,7 +153,7 @@ impl Objects {
             let is_start = match &self.target {
                 Target::Address(pattern) => pattern.matches(end),
                 Target::Path(path) => path == end,
-                Target::Process(_) => false,
+                Target::Process(_) | Target::Location(_) => false,
             };
             self.starts.extend(is_start.then_some(node));
             node

@@ -87,6 +87,7 @@ pub fn dot(trace: &Trace, output: &mut impl Write) -> io::Result<()> {
             NodeKind::Process => "box",
             NodeKind::File | NodeKind::Device => "note",
             NodeKind::Pipe => "cds",
+            NodeKind::Location => "cylinder",
             NodeKind::Connection => "hexagon",
         };
         let mut label: String = label(node);
@@ -156,6 +157,8 @@ fn verb(action: Action, direction: Direction) -> &'static str {
         Action::Connect => ("opened by", "opened"),
         Action::Accept => ("accepted", "accepted by"),
         Action::Control => ("controlled by", "controlled"),
+        Action::Attempt => ("set out to run", "about to be run by"),
+        Action::Log => ("logged by", "logged about"),
         Action::Inspect => ("read the memory of", "had its memory read by"),
     };
     if direction == Direction::Back { back } else { forward }

@@ -106,6 +106,6 @@ fn is_background(node: &Node, direction: Direction) -> bool {
         }
         // glibc tries this one at each look-up.
         NodeKind::Connection => node.name.ends_with("/nscd/socket"),
-        NodeKind::Process | NodeKind::Pipe => false,
+        NodeKind::Process | NodeKind::Pipe | NodeKind::Location => false,
     }
 }

@@ -10,6 +10,8 @@ pub struct Receiver<C> {
     pub outbox: Vec<u8>,
     streams: BTreeMap<u32, Stream<C>>,
     is_syncing: bool,
+    /// The agent has asked for a sync since the last one that was due.
+    pub is_sync_wanted: bool,
     announced: usize,
 }
 
@@ -70,7 +72,7 @@ pub enum Violation {
 
 impl<C> Default for Receiver<C> {
     fn default() -> Self {
-        Self { outbox: Vec::new(), streams: BTreeMap::new(), is_syncing: false, announced: 0 }
+        Self { outbox: Vec::new(), streams: BTreeMap::new(), is_syncing: false, is_sync_wanted: false, announced: 0 }
     }
 }
 
@@ -110,6 +112,10 @@ impl<C: Clone> Receiver<C> {
                 require(segments.iter().all(|(name, _)| is_segment_name(name)), Violation::BadName)?;
                 Some(StoreTask::NoteBacklog(segments))
             }
+            ToServer::Sync => {
+                self.is_sync_wanted = true;
+                None
+            }
         })
     }
 
@@ -134,6 +140,7 @@ impl<C: Clone> Receiver<C> {
         if self.is_syncing {
             return Vec::new();
         }
+        self.is_sync_wanted &= !is_due;
         let wanted = self.streams.iter_mut().filter(|(_, open)| open.is_closing || is_due && open.needs_sync);
         let tasks: Vec<_> = wanted
             .map(|(stream, open)| {

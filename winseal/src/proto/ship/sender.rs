@@ -50,6 +50,8 @@ pub enum SendTask {
     Compare { stream: u32, name: String, len: u64, digest: Digest },
     /// The server has this much of a fresh segment.
     Received { name: String, len: u64 },
+    /// The server durably holds this much.
+    Durable { name: String, len: u64 },
     /// The server durably holds all of it.
     Shipped(String),
     /// The server's file of this name differs from the segment, which goes under the next name.
@@ -136,6 +138,10 @@ impl Sender {
         }
     }
 
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
     /// The segment of a stream is gone from the agent's disk.
     pub fn forget(&mut self, stream: u32) {
         // No receipt will come for the bytes that could not be read.
@@ -150,6 +156,11 @@ impl Sender {
         match message {
             ToAgent::Have { stream, held } => self.have(stream, held)?,
             ToAgent::Received { stream, len } => self.received(stream, len, now),
+            ToAgent::Durable { stream, len } => {
+                let durable =
+                    self.find(stream).map(|known| SendTask::Durable { name: known.segment.name.clone(), len });
+                self.tasks.extend(durable);
+            }
             ToAgent::Closed { stream } if self.find(stream).is_some_and(|known| known.phase == Phase::Closed) => {
                 let shipped = self.remove(stream).map(|known| SendTask::Shipped(known.segment.name));
                 self.tasks.extend(shipped);

@@ -131,7 +131,7 @@ impl World {
                     self.host.get_mut(&name).unwrap().is_shipped = true;
                 }
                 SendTask::Rotate => wants_rotation = true,
-                SendTask::Received { .. } | SendTask::Diverged(_) => {}
+                SendTask::Received { .. } | SendTask::Durable { .. } | SendTask::Diverged(_) => {}
             }
         }
         if wants_rotation {

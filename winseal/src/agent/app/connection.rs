@@ -1,0 +1,201 @@
+//! One application's connection: lines come in, and each gets one reply, in order.
+
+use std::io::Write;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{ReadHalf, UCred, WriteHalf};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+
+use crate::agent::app::desk::{Batch, ROUND_BYTES, Receipt};
+use crate::agent::journal::Destination;
+use crate::proto::app::{Ack, MAX_LINE_BYTES, Reply, Request, Status};
+
+/// The replies that a sender may leave unread before its lines wait. A refusal counts for more.
+const MAX_UNREAD_REPLIES: u32 = 16_384;
+const WEIGHT_OF_A_REFUSAL: u32 = 4;
+const MAX_LINES_A_GROUP: usize = 512;
+
+/// What all connections share.
+pub struct Hall {
+    pub batches: mpsc::Sender<Batch>,
+    pub closing: watch::Receiver<bool>,
+    pub destination: Destination,
+}
+
+/// Lines that came together.
+#[derive(Default)]
+struct Group {
+    outcomes: Vec<Outcome>,
+    bodies: Vec<Vec<u8>>,
+    /// For the entries, in order.
+    receipts: Vec<Receipt>,
+}
+
+enum Outcome {
+    Entry(Ack),
+    Refused(String),
+    Nothing,
+}
+
+impl Hall {
+    pub async fn closes(&self) {
+        self.closing.clone().wait_for(|is_closing| *is_closing).await.ok();
+    }
+}
+
+pub fn turn_away(stream: UnixStream, reason: &str) {
+    let mut reply = Vec::new();
+    push_reply(&mut reply, Status::Refused, None, Some(reason));
+    stream.into_std().and_then(|mut stream| stream.write_all(&reply)).ok();
+}
+
+pub async fn converse(mut stream: UnixStream, peer: UCred, hall: &Hall) {
+    let ((incoming, outgoing), unread) = (stream.split(), Semaphore::new(MAX_UNREAD_REPLIES as usize));
+    let ((parsed, unsealed), (sealed, unanswered)) = (mpsc::channel(1), mpsc::unbounded_channel());
+    tokio::join!(
+        read(incoming, peer, hall, parsed),
+        seal(unsealed, peer, hall, &unread, sealed),
+        answer(unanswered, outgoing, hall, &unread)
+    );
+}
+
+async fn read(mut incoming: ReadHalf<'_>, peer: UCred, hall: &Hall, parsed: mpsc::Sender<Group>) -> Option<()> {
+    let (mut buffer, mut usual_ack) = (Vec::with_capacity(ROUND_BYTES), Ack::default());
+    let (mut is_closing, mut is_in_long_line) = (false, false);
+    loop {
+        let is_at_end = tokio::select! {
+            biased;
+            // The sender's next write fails, and what it has written can still be read.
+            () = hall.closes(), if !is_closing => {
+                is_closing = rustix::net::shutdown(incoming.as_ref(), rustix::net::Shutdown::Read).is_ok();
+                !is_closing
+            }
+            read = incoming.read_buf(&mut buffer) => read.unwrap_or(0) == 0,
+        };
+        let (mut rest, mut group) = (&buffer[..], Group::default());
+        while !rest.is_empty() {
+            let end = memchr::memchr(b'\n', rest);
+            if end.is_none() && !is_at_end && rest.len() <= MAX_LINE_BYTES {
+                break;
+            }
+            let line = &rest[..end.unwrap_or(rest.len())];
+            rest = rest.get(line.len() + 1..).unwrap_or_default();
+            if !std::mem::replace(&mut is_in_long_line, end.is_none()) {
+                group.add(Request::parse(line, peer.uid(), peer.gid()), &mut usual_ack, hall);
+            }
+            if group.outcomes.len() == MAX_LINES_A_GROUP {
+                parsed.send(std::mem::take(&mut group)).await.ok()?;
+            }
+        }
+        buffer.drain(..buffer.len() - rest.len());
+        if !group.outcomes.is_empty() {
+            parsed.send(group).await.ok()?;
+        }
+        if is_at_end {
+            return None;
+        }
+    }
+}
+
+async fn seal(
+    mut unsealed: mpsc::Receiver<Group>,
+    peer: UCred,
+    hall: &Hall,
+    unread: &Semaphore,
+    sealed: mpsc::UnboundedSender<Group>,
+) -> Option<()> {
+    while let Some(mut group) = unsealed.recv().await {
+        unread.acquire_many(group.weight()).await.ok()?.forget();
+        let mut bodies = std::mem::take(&mut group.bodies);
+        while !bodies.is_empty() {
+            let (reply, receipt) = oneshot::channel();
+            hall.batches.send(Batch { pid: peer.pid().unwrap_or(0) as u32, bodies, reply }).await.ok()?;
+            let (receipt, left) = receipt.await.ok()?;
+            group.receipts.push(receipt);
+            bodies = left;
+        }
+        sealed.send(group).ok()?;
+    }
+    None
+}
+
+/// A sender that has gone still has its entries sealed.
+async fn answer(
+    mut unanswered: mpsc::UnboundedReceiver<Group>,
+    mut outgoing: WriteHalf<'_>,
+    hall: &Hall,
+    unread: &Semaphore,
+) {
+    let (mut replies, mut is_heard) = (Vec::new(), true);
+    while let Some(group) = unanswered.recv().await {
+        if is_heard && group.outcomes.iter().any(|outcome| matches!(outcome, Outcome::Entry(Ack::Durable))) {
+            for receipt in &group.receipts {
+                hall.destination.delivery.make_durable(&receipt.mark).await;
+            }
+        }
+        group.write_replies(&mut replies);
+        is_heard = is_heard && outgoing.write_all(&replies).await.is_ok();
+        replies.clear();
+        unread.add_permits(group.weight() as usize);
+    }
+    outgoing.shutdown().await.ok();
+}
+
+fn push_reply(replies: &mut Vec<u8>, status: Status, id: Option<&str>, error: Option<&str>) {
+    serde_json::to_writer(&mut *replies, &Reply { status, id, error: error.map(Into::into) })
+        .expect("writing to memory cannot fail");
+    replies.push(b'\n');
+}
+
+impl Group {
+    fn add(&mut self, request: Result<Request, String>, usual_ack: &mut Ack, hall: &Hall) {
+        let outcome = match request {
+            Ok(Request::Entry { ack: Some(Ack::Durable), .. } | Request::SetAck(Ack::Durable))
+                if !hall.destination.spool.has_server() =>
+            {
+                Outcome::Refused("nothing can be durable on a server, since the agent has no --remote".to_owned())
+            }
+            Ok(Request::Entry { body, ack }) => {
+                self.bodies.push(body);
+                Outcome::Entry(ack.unwrap_or(*usual_ack))
+            }
+            Ok(Request::SetAck(ack)) => {
+                *usual_ack = ack;
+                Outcome::Nothing
+            }
+            Ok(Request::Blank) => Outcome::Nothing,
+            Err(reason) => Outcome::Refused(reason),
+        };
+        if matches!(outcome, Outcome::Refused(_)) {
+            hall.destination.vitals.refused_entries.inc();
+        }
+        self.outcomes.push(outcome);
+    }
+
+    fn write_replies(&self, replies: &mut Vec<u8>) {
+        let mut id = String::new();
+        let mut numbers =
+            self.receipts.iter().flat_map(|receipt| receipt.numbers.iter().map(|number| (&receipt.run, *number)));
+        for outcome in &self.outcomes {
+            match outcome {
+                Outcome::Entry(ack) => {
+                    let (run, number) = numbers.next().expect("each entry has a number");
+                    id.clear();
+                    id.extend([run, "-0-", itoa::Buffer::new().format(number)]);
+                    let status = if *ack == Ack::Durable { Status::Durable } else { Status::Sealed };
+                    push_reply(replies, status, Some(&id), None);
+                }
+                Outcome::Refused(reason) => push_reply(replies, Status::Refused, None, Some(reason)),
+                Outcome::Nothing => push_reply(replies, Status::Ok, None, None),
+            }
+        }
+    }
+
+    fn weight(&self) -> u32 {
+        self.outcomes
+            .iter()
+            .map(|outcome| if matches!(outcome, Outcome::Refused(_)) { WEIGHT_OF_A_REFUSAL } else { 1 })
+            .sum()
+    }
+}
