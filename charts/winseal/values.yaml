@@ -23,6 +23,8 @@ agent:
   include: []
   exclude: []
   noArgv: false
+  holdExec: false
+  appSocketDir: ""
   maxSpool: 4GiB
   whenFull: lose
   drainSeconds: 20

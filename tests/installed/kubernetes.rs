@@ -26,6 +26,7 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
 
     let first_agent = the_only_agent(&cluster);
     let upgrade = "helm upgrade winseal $DIST/winseal-$VERSION.tgz -n winseal --reuse-values \
+        --set agent.holdExec=true,agent.appSocketDir=/run/winseal \
         --set-json 'agent.watch=[\"/etc/shadow:r:credentials\"]' --set-json 'agent.exclude=[\"cgroup=/user.slice\"]'";
     cluster.node.run("mkdir -p /sys/fs/cgroup/user.slice").success();
     cluster.run(upgrade).success();
@@ -35,6 +36,9 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
 
     let logs = format!("kubectl -n winseal logs {second_agent}");
     cluster.wait("it ships", &format!("{logs} | grep 'shipping to'"));
+    let log = format!("kubectl -n winseal exec -i {second_agent} -- winseal log --app-socket /run/winseal/app.sock");
+    cluster.run(&format!(r#"echo '{{"action":"export"}}' | {log} --durable"#)).success();
+    cluster.node.run("test -S /run/winseal/app.sock").success();
     cluster.run("kubectl -n winseal delete pods -l app.kubernetes.io/component=server").success();
     cluster.wait("it ships again", &format!("{logs} | tail -n 1 | grep 'shipping to' && {logs} | grep 'cannot ship'"));
     let restarts = cluster.run(&format!("{AGENTS} -o jsonpath={{..restartCount}}")).success();
@@ -48,6 +52,8 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
     let read = events.one(&read);
     assert_eq!([&read["namespace"], &read["pod"], &read["container_name"]], ["shop", "brief", "reader"], "{read}");
     events.one(&json!({"event": "openat", "path": "/etc/shadow", "comm": "cat", "label": "credentials"}));
+    events.one(&json!({"event": "app", "action": "export"}));
+    assert!(!events.like(&json!({"event": "exec_attempt", "pod": "counter"})).is_empty(), "a pod's execs are held");
     assert!(!events.like(&json!({"event": "write", "uid": SERVER_USER})).is_empty(), "the server is recorded too");
     println!("{total} counted calls among {} events", events.len());
 

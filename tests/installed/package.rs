@@ -55,6 +55,14 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
             guest.run(&format!("systemd-analyze security --threshold {most} {unit} > s; tail -n 1 s")).success()
         );
     }
+    let guide = include_str!("../../docs/options.md");
+    let drop_in = guide.split_once("```ini\n").and_then(|(_, rest)| rest.split_once("```")).unwrap().0;
+    let options = format!(
+        r#"cd /etc/systemd/system; mkdir winseal-agent.service.d; echo '{drop_in}' > winseal-agent.service.d/override.conf
+        sed -i 's/^#app-socket/app-socket/' /etc/winseal/agent.toml; systemctl daemon-reload; systemctl restart winseal-agent
+        echo '{{"action":"export"}}' | runuser -u nobody -- winseal log --app-socket /run/winseal/app.sock --durable"#
+    );
+    guest.run(&options).success();
     guest.run("winseal status; dpkg --purge winseal").success();
 
     guest.assert_no_probe_is_left();
@@ -65,5 +73,7 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
     assert_eq!([&gaps[0]["seconds"], &gaps[1]["seconds"]], [&json!(0.0); 2], "{gaps}");
     let events = log.events();
     crate::assert_counted(&events, total);
+    events.one(&json!({"event": "app", "action": "export", "euid": 65534}));
+    events.one(&json!({"event": "exec_attempt", "path": "/usr/bin/dpkg"}));
     assert!(!events.like(&json!({"event": "read", "comm": "head", "label": "credentials"})).is_empty());
 }

@@ -2,7 +2,7 @@
 {{- $pod := dict "top" . "component" "agent" }}
 {{- $remotes := include "winseal.remotes" . | fromJsonArray }}
 {{- $filters := concat $agent.include $agent.exclude | join "\n" }}
-{{- $namesPaths := or $agent.watch (regexMatch "(?m)^exe=" $filters) }}
+{{- $namesPaths := or $agent.watch $agent.holdExec (regexMatch "(?m)^exe=" $filters) }}
 {{- $namesCgroups := regexMatch "(?m)^cgroup=" $filters }}
 {{- if and $remotes (eq $agent.whenFull "expire") }}
 {{- fail "agent.whenFull=expire would remove records before a server has them; it is for clusters with no server" }}
@@ -64,6 +64,12 @@ spec:
             {{- if $agent.noArgv }}
             - --no-argv
             {{- end }}
+            {{- if $agent.holdExec }}
+            - --hold-exec
+            {{- end }}
+            {{- if $agent.appSocketDir }}
+            - --app-socket=/run/winseal/app.sock
+            {{- end }}
             {{- range $agent.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -91,7 +97,10 @@ spec:
                 - SYS_NICE # Busy pods cannot starve the thread that ships records.
                 - IPC_LOCK # Keys stay out of swap, whatever the runtime's memlock limit is.
                 {{- if $namesPaths }}
-                - DAC_READ_SEARCH # Finds watched paths in other users' folders.
+                - DAC_READ_SEARCH # Finds watched paths and mounts in other users' folders.
+                {{- end }}
+                {{- if $agent.holdExec }}
+                - SYS_ADMIN # For fanotify's permission events.
                 {{- end }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/winseal}
@@ -101,6 +110,9 @@ spec:
             - {name: host, mountPath: {{ if $namesPaths }}/host{{ else }}/host/var/log{{ end }}, readOnly: true, mountPropagation: HostToContainer}
             {{- if $namesCgroups }}
             - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+            {{- end }}
+            {{- if $agent.appSocketDir }}
+            - {name: app, mountPath: /run/winseal}
             {{- end }}
             {{- if $remotes }}
             - {name: ssh, mountPath: /etc/winseal, readOnly: true}
@@ -113,12 +125,16 @@ spec:
         # Tells a cloned disk from the node that made it.
         - name: machine-id
           hostPath: {path: /etc/machine-id, type: File}
-        # The kubelet's log folders name the pods. The rest is needed only to find watched paths.
+        # The kubelet's log folders name the pods. The rest is needed only to find watched paths and hold execs.
         - name: host
           hostPath: {path: {{ if $namesPaths }}/{{ else }}/var/log{{ end }}, type: Directory}
         {{- if $namesCgroups }}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- end }}
+        {{- with $agent.appSocketDir }}
+        - name: app
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
         {{- end }}
         {{- if $remotes }}
         - name: ssh
