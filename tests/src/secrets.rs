@@ -6,8 +6,8 @@ use std::path::Path;
 use aes::Aes128;
 use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use winseal::proto::epoch::epoch_keys;
-use winseal::proto::ratchet::{RunKey, authenticate, expand};
+use winseal::proto::epoch::Epoch;
+use winseal::proto::ratchet::{RunKey, authenticate};
 use winseal::store::age_keys::Identities;
 use winseal_common::mac::P;
 
@@ -66,8 +66,9 @@ impl Secrets {
             self.add("a seed", &seed);
             self.add("an announcement key", &run_key.announcement_key(0, epoch));
             self.add_wrapping_keys(&wrapped);
-            self.add_ratchet_states(&seed, 1 << opening.epoch_bits, first < spent);
-            for (seq, key) in (first..spent + 1100).zip(epoch_keys(&seed, opening.epoch_bits)) {
+            let states = Epoch { opening: opening.digest(), lane: 0, number: epoch }.first_states(&seed);
+            self.add_ratchet_states(states, 1 << opening.epoch_bits, first < spent);
+            for (seq, key) in (first..spent + 1100).zip(run.keys_of(&seed, 0, epoch)) {
                 // Those in between may be going as we look.
                 match seq.checked_sub(spent) {
                     None => self.add("a spent key", bytemuck::bytes_of(&[key.x, key.pad])),
@@ -79,9 +80,8 @@ impl Secrets {
     }
 
     /// The first and the last states of each chain, and with `all` those between.
-    fn add_ratchet_states(&mut self, seed: &[u8; 32], keys: usize, all: bool) {
-        let (cipher, mut states) = (Aes128::new(b"winseal ratchet1".into()), [[0u8; 16]; 32]);
-        expand(seed, &[b"winseal chains"], states.as_flattened_mut());
+    fn add_ratchet_states(&mut self, states: [[u8; 16]; 32], keys: usize, all: bool) {
+        let cipher = Aes128::new(b"winseal ratchet1".into());
         for mut state in states {
             for step in 0..=keys / 32 {
                 if all || step == 0 || step + 2 > keys / 32 {

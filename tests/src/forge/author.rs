@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use winseal::kernel::secret::random;
-use winseal::proto::epoch::{OneTimeKey, epoch_keys};
+use winseal::proto::epoch::OneTimeKey;
 use winseal::proto::note::{Close, Note, RunInfo};
 use winseal::proto::opening::{Announcement, Head, Opening};
 use winseal::proto::ratchet::{LinkRatchet, RunKey, Tick, nanoseconds_of};
@@ -114,7 +114,7 @@ impl Author {
             announcement.proof =
                 announcement.proof_under(&self.run_key.announcement_key(lane, epoch), &self.run.opening.digest());
             self.run.push(Block::Announcements(vec![announcement.clone()]));
-            self.epochs.insert((lane, epoch), (announcement, epoch_keys(&seed, EPOCH_BITS)));
+            self.epochs.insert((lane, epoch), (announcement, self.run.keys_of(&seed, lane, epoch)));
         }
         self.epochs[&(lane, epoch)].1[seq as usize % (1 << EPOCH_BITS)]
     }

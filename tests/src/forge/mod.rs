@@ -8,7 +8,7 @@ use std::path::Path;
 pub use author::Author;
 use winseal::kernel::secret::random;
 use winseal::proto::bytes::Reader;
-use winseal::proto::epoch::{OneTimeKey, epoch_keys};
+use winseal::proto::epoch::{Epoch, OneTimeKey, epoch_keys};
 use winseal::proto::note::Note;
 use winseal::proto::opening::{Announcement, Head, Opening};
 use winseal::proto::pack::{Packer, Tagging, Unpacked};
@@ -154,16 +154,21 @@ impl Run {
         self.record_lists().flatten().find(|record| record.place() == place).unwrap()
     }
 
+    pub fn keys_of(&self, seed: &[u8; 32], lane: u8, number: u64) -> Vec<OneTimeKey> {
+        epoch_keys(seed, Epoch { opening: self.opening.digest(), lane, number }, self.opening.epoch_bits)
+    }
+
     /// Where only sums are stored, root can still find the single tags in the kernel's ring.
     fn recover_tags(&mut self, identities: &Identities) {
         let (bits, mut epochs) = (self.opening.epoch_bits, BTreeMap::new());
         let seeds: BTreeMap<_, _> =
             self.announcements().map(|it| ((it.lane, it.epoch), it.wrapped_seed.clone())).collect();
+        for epoch in self.records().map(|record| (record.header.lane, record.seq() >> bits)) {
+            let keys = || self.keys_of(&identities.unwrap(&seeds[&epoch]).unwrap(), epoch.0, epoch.1);
+            epochs.entry(epoch).or_insert_with(keys);
+        }
         for record in self.record_lists().flatten() {
-            let epoch = (record.header.lane, record.seq() >> bits);
-            let keys =
-                epochs.entry(epoch).or_insert_with(|| epoch_keys(&identities.unwrap(&seeds[&epoch]).unwrap(), bits));
-            record.seal(keys[record.seq() as usize % (1 << bits)]);
+            record.seal(epochs[&(record.header.lane, record.seq() >> bits)][record.seq() as usize % (1 << bits)]);
         }
     }
 

@@ -106,3 +106,17 @@ fn a_readers_key_gets_findings_in_the_stream_and_a_segment_that_comes_late() {
     assert!(ids(fed.iter()) == ids(all.iter()) && fed.like(&json!({"verified": false})).len() == all.len());
     assert_eq!(fed.one(&json!({"event": "finding", "kind": "missing"}))["verdict"], "tampered");
 }
+
+#[test]
+fn a_rival_of_a_segment_that_was_fed_is_reported_once() {
+    let scratch = Scratch::default();
+    let copy = |name: &str| format!("cp {}/{name}/*.wseg log", winseal_tests::vectors().join("synthetic").display());
+    scratch.shell(&format!("mkdir log; {}", copy("block-tags"))).success();
+    let key = winseal_tests::vectors().join("synthetic/auditor.key");
+    let mut feed = follow(&scratch, "log", &["--all", "--key", key.to_str().unwrap()]);
+    wait_for(&scratch, &mut feed, r#""kind":"bad_head""#);
+    scratch.shell(&format!("mkdir log/other; {}/other", copy("block-tags-restored"))).success();
+    wait_for(&scratch, &mut feed, r#""kind":"fork""#);
+    feed.signal(Signal::TERM);
+    assert_eq!((feed.wait().code(), scratch.read("feed").matches(r#""kind":"fork""#).count()), (Some(3), 1));
+}

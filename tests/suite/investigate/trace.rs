@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use serde_json::Value;
@@ -175,4 +176,23 @@ fn graphviz_draws_hostile_names_as_they_are() {
     let texts =
         nodes.iter().flat_map(|node| node["_ldraw_"].as_array().unwrap()).filter_map(|step| step["text"].as_str());
     assert!(texts.clone().any(|text| text.contains(&HOSTILE_SHOWN[..70])), "{:#?}", texts.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_splice_that_blocks_has_read_its_source_by_the_time_that_its_output_is_read() {
+    let scratch = Scratch::default();
+    scratch.shell("head -c 1M /dev/zero > big").success();
+    let agent = Agent::start(&scratch, &[]);
+    agent.run(|| {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        let sender = fork(|| {
+            let big = std::fs::File::open("big").unwrap();
+            assert_eq!(winseal_tests::sys!(sendfile, near.as_raw_fd(), big.as_raw_fd(), 0, 1 << 20), 1 << 20);
+        });
+        fork(|| far.read_exact(&mut [0; 10]).and_then(|()| std::fs::write("first", "1")).unwrap()).join();
+        far.read_exact(&mut vec![0; (1 << 20) - 10]).unwrap();
+        sender.join();
+    });
+    agent.stop();
+    assert_eq!(Graph::of(&scratch.log("log"), &["--back", &scratch.text("first")]).names("file"), set("big first"));
 }

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use serde_json::Value;
-use winseal::proto::epoch::{OneTimeKey, epoch_keys};
+use winseal::proto::epoch::OneTimeKey;
 use winseal::proto::note::{Close, Note};
 use winseal::proto::opening::{Announcement, Opening};
 use winseal::proto::pack::Tagging;
@@ -170,16 +170,16 @@ const ON_THE_LOG: [(&str, Attack); 21] = [
     }),
     ("announce a seed of its own", |it| {
         let (bits, digest) = (it.run().opening.epoch_bits, it.run().opening.digest());
-        let (seed, loot, epoch) = ([7; 32], it.loot, it.target.seq() >> bits);
+        let (seed, loot, lane, epoch) = ([7; 32], it.loot, it.target.header.lane, it.target.seq() >> bits);
         let mut own = Announcement {
-            lane: it.target.header.lane,
+            lane,
             epoch,
             wrapped_seed: wrap(&seed, std::slice::from_ref(&loot.auditor)),
             proof: [0; 32],
         };
         own.proof = own.proof_under(&loot.next_announcement_key, &digest);
         it.run().push(Block::Announcements(vec![own]));
-        let key = epoch_keys(&seed, bits)[it.target.seq() as usize % (1 << bits)];
+        let key = it.run().keys_of(&seed, lane, epoch)[it.target.seq() as usize % (1 << bits)];
         it.record().header.pid ^= 1;
         it.record().seal(key);
     }),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::Value;
-use winseal::proto::epoch::epoch_keys;
+use winseal::proto::epoch::{Epoch, epoch_keys};
 use winseal::proto::ratchet::RunKey;
 use winseal_tests::{Events, Ran, Scratch, run, vectors, winseal};
 
@@ -46,15 +46,17 @@ fn the_log_that_format_version_1_recorded_still_verifies_and_reads_the_same() {
     let shown =
         Events::parse(&in_folder("recorded", &[&["show", "host", "--format", "json"], &signed[..]].concat()).success());
     let expected = Events::parse(&std::fs::read_to_string(vectors().join("recorded/events.jsonl")).unwrap());
-    assert_eq!(shown.like(&serde_json::json!({"run": 1})).len(), expected.len());
-    assert_eq!(shown.like(&serde_json::json!({"event": "write", "comm": "dd", "fd": 1})).len(), 6000);
+    let first_run = serde_json::json!({"run": 1});
+    assert_eq!(shown.like(&first_run).len(), expected.like(&first_run).len());
+    assert_eq!(shown.like(&serde_json::json!({"event": "write", "comm": "dd", "fd": 1})).len(), 12_000);
     expected.iter().for_each(|event| _ = shown.one(event));
 }
 
 #[test]
 fn the_test_values_of_the_specification_are_right() {
     let specification = std::fs::read_to_string(vectors().join("../../docs/format.md")).unwrap();
-    let (keys, run_key) = (epoch_keys(&[7; 32], 8), RunKey::new(&[1; 32], &[2; 32]));
+    let (keys, run_key) =
+        (epoch_keys(&[7; 32], Epoch { opening: [2; 32], lane: 3, number: 5 }, 8), RunKey::new(&[1; 32], &[2; 32]));
     let record: Vec<u8> = (0..60).collect();
     let numbers = [keys[0].x, keys[0].pad, keys[33].x, keys[33].pad, keys[0].tag(&record, 52)]
         .map(|number| format!("{number:#018x}"));
@@ -85,4 +87,20 @@ fn keys_and_wrapped_secrets_pass_between_winseal_and_age() {
     let secret = ours.unwrap(&header.opening.wrapped_secret).unwrap();
     assert_eq!(std::fs::read(scratch.path("secret")).unwrap(), secret);
     assert_eq!(ours.unwrap(&std::fs::read(scratch.path("again.age")).unwrap()), Some(secret));
+}
+
+#[test]
+fn a_forged_run_is_shown_only_on_request_and_one_that_nothing_links_to_is_marked() {
+    let marks = |folder: &str, run: u64, more: &[&str]| -> BTreeSet<bool> {
+        let ran = in_folder("synthetic", &[&["show", folder, "--all", "--format", "json"], more].concat());
+        assert_eq!(ran.status, Some(1), "{ran:?}");
+        let events = Events::parse(&ran.stdout).like(&serde_json::json!({"run": run}));
+        events.iter().map(|event| event["verified"] != false).collect()
+    };
+    assert_eq!(marks("wrong-link", 1, &[]), [true].into());
+    assert_eq!(marks("wrong-link", 2, &[]), [].into());
+    assert_eq!(marks("wrong-link", 2, &["--unverified"]), [false].into());
+    assert_eq!(marks("middle-run-removed", 1, &[]), [true].into());
+    assert_eq!(marks("middle-run-removed", 3, &[]), [false].into());
+    assert_eq!(marks("three-lanes", 1, &["--chain", &"0".repeat(64)]), [false].into());
 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 #[derive(Default)]
 pub struct Delivery {
     /// The segments in which somebody may have a mark.
-    segments: Mutex<Vec<(String, Weak<Reach>)>>,
+    segments: Mutex<Vec<Weak<Reach>>>,
     pub is_connected: AtomicBool,
     /// Whether newer segments are overtaking older ones.
     pub has_backlog: AtomicBool,
@@ -21,6 +21,7 @@ pub struct Delivery {
 /// How many bytes of one segment the server has.
 #[derive(Default)]
 pub struct Reach {
+    pub segment: String,
     received: AtomicU64,
     durable: AtomicU64,
 }
@@ -34,16 +35,15 @@ pub struct Mark {
 
 impl Delivery {
     pub fn track(&self, segment: &str) -> Arc<Reach> {
-        let (reach, mut segments) = (Arc::default(), self.segments());
-        segments.retain(|(_, reach)| reach.strong_count() > 0);
-        segments.push((segment.to_owned(), Arc::downgrade(&reach)));
+        let (reach, mut segments) =
+            (Arc::new(Reach { segment: segment.to_owned(), ..Reach::default() }), self.segments());
+        segments.retain(|reach| reach.strong_count() > 0);
+        segments.push(Arc::downgrade(&reach));
         reach
     }
 
     pub fn advance(&self, segment: &str, len: u64, is_durable: bool) {
-        if let Some(reach) =
-            self.segments().iter().rfind(|(name, _)| name == segment).and_then(|(_, reach)| reach.upgrade())
-        {
+        if let Some(reach) = self.segments().iter().filter_map(Weak::upgrade).rfind(|reach| reach.segment == segment) {
             reach.received.fetch_max(len, SeqCst);
             reach.durable.fetch_max(if is_durable { len } else { 0 }, SeqCst);
         }
@@ -51,12 +51,11 @@ impl Delivery {
     }
 
     pub async fn make_durable(&self, mark: &Mark) {
-        let is_durable = || mark.reach.durable.load(SeqCst) >= mark.len;
         self.wait_until(|| mark.unreceived_bytes() == 0).await;
-        if !is_durable() {
+        if !mark.is_durable() {
             self.wants_sync.notify_one();
         }
-        self.wait_until(is_durable).await;
+        self.wait_until(|| mark.is_durable()).await;
     }
 
     async fn wait_until(&self, holds: impl Fn() -> bool) {
@@ -69,12 +68,16 @@ impl Delivery {
         }
     }
 
-    fn segments(&self) -> MutexGuard<'_, Vec<(String, Weak<Reach>)>> {
+    fn segments(&self) -> MutexGuard<'_, Vec<Weak<Reach>>> {
         self.segments.lock().expect("no holder panics")
     }
 }
 
 impl Mark {
+    pub fn is_durable(&self) -> bool {
+        self.reach.durable.load(SeqCst) >= self.len
+    }
+
     pub fn unreceived_bytes(&self) -> u64 {
         self.len.saturating_sub(self.reach.received.load(SeqCst))
     }

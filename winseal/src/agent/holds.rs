@@ -103,7 +103,8 @@ impl Holds {
     }
 
     fn let_go_of_those_due(&mut self, scribe: &mut Scribe) {
-        self.stalled_at.take_if(|mark| mark.unreceived_bytes() == 0);
+        self.stalled_at
+            .take_if(|mark| mark.unreceived_bytes() == 0 || !self.destination.spool.has(&mark.reach.segment));
         let delivery = self.destination.delivery.clone();
         for (attempt, stage) in std::mem::take(&mut self.waiting) {
             let mark = if let Stage::Written(mark) = &stage { Some(mark) } else { None };

@@ -12,7 +12,7 @@ use crate::kernel::Sealer;
 use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, random, with_secrets};
 use crate::proto::Digest;
-use crate::proto::epoch::generate_keys;
+use crate::proto::epoch::{Epoch, generate_keys};
 use crate::proto::opening::{Announcement, Head, Opening};
 use crate::proto::ratchet::{AnnouncementRatchet, RunKey, tick_of};
 use crate::store::age_keys::{Recipient, wrap};
@@ -111,9 +111,12 @@ impl Keyring {
         let ((ratchet, epochs), load) = (&mut self.ratchets[usize::from(lane)], sealer.shared.key_loader(lane));
         let announcement = with_secrets(|| {
             let (seed, (epoch, key)) = (random(), ratchet.advance());
-            generate_keys(&seed, 1 << self.epoch_bits, |index, key| {
-                load((epoch << self.epoch_bits) + index as u64, key)
-            });
+            generate_keys(
+                &seed,
+                Epoch { opening: self.opening, lane, number: epoch },
+                1 << self.epoch_bits,
+                |index, key| load((epoch << self.epoch_bits) + index as u64, key),
+            );
             let unproven =
                 Announcement { lane, epoch, wrapped_seed: wrap(&seed, &self.auditors), proof: Digest::default() };
             Announcement { proof: unproven.proof_under(&key, &self.opening), ..unproven }

@@ -1,18 +1,20 @@
 //! What the commands that read events have in common: they get them from the verifier, and exit as it would.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
 
 use anyhow::Result;
 use tracing::warn;
 
 use crate::inspect::decode::{EventStream, Reader};
-use crate::inspect::report::Report;
+use crate::inspect::report::{Report, UNVERIFIED_RUNS};
 use crate::inspect::{self, Request};
 
 pub const EXIT_HELP: &str = "Records that fail to verify are left out. The exit status is that of `verify --live`.";
 
 /// What a shell reports for a program that SIGPIPE ended.
 const CLOSED_PIPE: u8 = 141;
+
+type Output = BufWriter<StdoutLock<'static>>;
 
 /// It takes the request, so that the progress bar is gone before anything else is printed.
 pub fn read(request: Request, reader: &mut impl Reader) -> Result<Report> {
@@ -23,6 +25,20 @@ pub fn read(request: Request, reader: &mut impl Reader) -> Result<Report> {
 pub fn conclude(report: &Report) -> u8 {
     report.findings.iter().filter(|finding| finding.acknowledged.is_none()).for_each(|finding| warn!("{finding}"));
     report.verdict.exit_code()
+}
+
+/// For output that is made once all is read, and that has no marks on single events.
+pub fn print_and_conclude(report: &Report, print: impl FnOnce(&mut Output) -> io::Result<()>) -> Result<u8> {
+    let mut output = BufWriter::new(io::stdout().lock());
+    let printed = print(&mut output).and_then(|()| output.flush());
+    if report.has_unverified_runs {
+        warn!("{UNVERIFIED_RUNS}");
+    }
+    let status = conclude(report);
+    match printed {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(status),
+    }
 }
 
 pub fn quiet_on_closed_pipe(status: Result<u8>) -> Result<u8> {

@@ -1,15 +1,17 @@
 //! `winseal trace`.
 
-use std::io::{BufWriter, Write};
-
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use tracing::warn;
 
-use crate::cli::events::{EXIT_HELP, conclude, read};
+use crate::cli::events::{EXIT_HELP, conclude, print_and_conclude, read};
 use crate::cli::{progress, reading};
 use crate::inspect::Request;
 use crate::inspect::filter::PathPattern;
 use crate::inspect::trace::{self, Direction, Flows, Limits, Target};
+use crate::proto::finding::Verdict;
+
+const NOT_FOUND: &str =
+    "that is in no event of this log and period; look for it with `winseal show` and --path, --pid or --remote";
 
 #[derive(clap::Args)]
 #[command(after_help = EXIT_HELP)]
@@ -65,16 +67,16 @@ pub fn run(args: &Args) -> Result<u8> {
         warn!("the `security` preset recorded no reads and writes, so opening stands for them and pipes are missing");
     }
     let limits = Limits { depth: args.depth, stops: args.stop_at.clone(), with_background: args.all };
-    let trace = flows.trace(&limits).with_context(|| {
-        conclude(&report);
-        "that is in no event of this log and period; look for it with `winseal show` and --path, --pid or --remote"
-    })?;
-    let mut output = BufWriter::new(std::io::stdout().lock());
-    match args.format {
-        Format::Text => trace::text(&trace, &mut output),
-        Format::Json => trace::json(&trace, report.verdict, &mut output),
-        Format::Dot => trace::dot(&trace, &mut output),
-    }?;
-    output.flush()?;
-    Ok(conclude(&report))
+    let Some(trace) = flows.trace(&limits) else {
+        let status = conclude(&report);
+        // It may be in what was tampered with.
+        ensure!(report.verdict == Verdict::Tampered, NOT_FOUND);
+        warn!("{NOT_FOUND}");
+        return Ok(status);
+    };
+    print_and_conclude(&report, |output| match args.format {
+        Format::Text => trace::text(&trace, output),
+        Format::Json => trace::json(&trace, &report, output),
+        Format::Dot => trace::dot(&trace, output),
+    })
 }

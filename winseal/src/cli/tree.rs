@@ -1,14 +1,14 @@
 //! `winseal tree`.
 
-use std::io::{BufWriter, Write};
+use std::io::Write;
 
 use anyhow::Result;
 use tracing::warn;
 
-use crate::cli::events::{EXIT_HELP, conclude, read};
+use crate::cli::events::{EXIT_HELP, print_and_conclude, read};
 use crate::cli::{filters, progress, reading};
 use crate::inspect::Request;
-use crate::inspect::family::{self, Family, MAX_PROCESSES};
+use crate::inspect::family::{self, CUT, Family};
 use crate::inspect::print::to_safe_json;
 
 #[derive(clap::Args)]
@@ -35,16 +35,12 @@ pub fn run(args: &Args) -> Result<u8> {
     let request = Request { progress: progress::bar(), ..args.log.request(true)? };
     let mut family = Family::new(args.filters.filter(request.period));
     let report = read(request, &mut family)?;
-    let (branches, mut output) = (family.branches(), BufWriter::new(std::io::stdout().lock()));
-    match args.format {
-        Format::Text => family::write_text(&branches, &mut output)?,
-        Format::Json => branches.iter().try_for_each(|branch| writeln!(output, "{}", to_safe_json(branch)))?,
-    }
-    output.flush()?;
     if family.is_cut {
-        warn!(
-            "only the first {MAX_PROCESSES} processes were looked at; read a part of the log, with --host or --since"
-        );
+        warn!("{CUT}");
     }
-    Ok(conclude(&report))
+    let branches = family.branches();
+    print_and_conclude(&report, |output| match args.format {
+        Format::Text => family::write_text(&branches, output),
+        Format::Json => branches.iter().try_for_each(|branch| writeln!(output, "{}", to_safe_json(branch))),
+    })
 }

@@ -48,6 +48,46 @@ pub fn chain_of<'a>(
     Chain::new(links.collect())
 }
 
+/// Anybody can make a run whose tags check. Only its link shows that the host made it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Linked,
+    /// What came before it is missing or replaced, or `--chain` names other chains. It may still be genuine.
+    Unlinked,
+    Forged,
+}
+
+pub fn standings(runs: &[&RunFiles], keys: &[Option<RunKey>], account: &Account, is_expected: bool) -> Vec<Standing> {
+    let (chain, mut standings) = (chain_of(runs, keys, |_| true), Vec::new());
+    for position in 0..runs.len() {
+        let link = chain.check_link(position, &[]).map(|finding| allow_for_backlog(runs, position, account, finding));
+        let before = chain.predecessor(position);
+        let own = match link.is_some_and(|finding| finding.verdict == Verdict::Tampered) {
+            true if before.is_some() => Standing::Forged,
+            false if is_expected => Standing::Linked,
+            _ => Standing::Unlinked,
+        };
+        standings.push(before.and_then(|before| standings.get(before)).map_or(own, |before| own.max(*before)));
+    }
+    standings
+}
+
+fn allow_for_backlog(runs: &[&RunFiles], position: usize, account: &Account, finding: Finding) -> Finding {
+    let opening = &runs[position].opening;
+    if runs.iter().any(|run| run.digest == opening.predecessor) {
+        return finding;
+    }
+    let pruned = account.retention.max(account.claimed_retention);
+    if account.awaited(&run_name(opening.run - 1, &opening.predecessor), 0..u64::MAX) > 0 {
+        Finding::new(Verdict::Incomplete, Kind::Backlog, "the server has not received the run before it yet")
+    } else if pruned.is_some_and(|pruned| pruned.kept_from > (opening.run - 1, 0)) {
+        let message = "the run before it is past retention, and its opening is not here";
+        Finding::new(Verdict::Incomplete, Kind::MissingStart, message)
+    } else {
+        finding
+    }
+}
+
 impl ChainCheck<'_> {
     pub fn report(&self, about_its_folders: Vec<Finding>, report: &mut Report) {
         let Self { holders, catalog, request, .. } = *self;
@@ -65,7 +105,9 @@ impl ChainCheck<'_> {
         let mut findings: Vec<(usize, Finding)> = Vec::new();
         for &position in started.iter().filter(|position| self.is_in_period(**position)) {
             let began = Some(nanoseconds_of(self.runs[position].opening.time));
-            let link = chain.check_link(position, &heads).map(|finding| self.allow_for_backlog(position, finding));
+            let link = chain
+                .check_link(position, &heads)
+                .map(|finding| allow_for_backlog(self.runs, position, &self.account, finding));
             findings.extend(link.map(|finding| (position, finding.at(began))));
             findings.extend(self.outcomes[position].findings.iter().map(|finding| (position, finding.clone())));
         }
@@ -114,25 +156,6 @@ impl ChainCheck<'_> {
 
     fn is_in_period(&self, position: usize) -> bool {
         !matches!(self.scopes[position], Scope::Before | Scope::After)
-    }
-
-    fn allow_for_backlog(&self, position: usize, finding: Finding) -> Finding {
-        let opening = &self.runs[position].opening;
-        if self.runs.iter().any(|run| run.digest == opening.predecessor) {
-            return finding;
-        }
-        let pruned = self.account.retention.max(self.account.claimed_retention);
-        if self.account.awaited(&run_name(opening.run - 1, &opening.predecessor), 0..u64::MAX) > 0 {
-            Finding::new(Verdict::Incomplete, Kind::Backlog, "the server has not received the run before it yet")
-        } else if pruned.is_some_and(|pruned| pruned.kept_from > (opening.run - 1, 0)) {
-            Finding::new(
-                Verdict::Incomplete,
-                Kind::MissingStart,
-                "the run before it is past retention, and its opening is not here",
-            )
-        } else {
-            finding
-        }
     }
 
     /// Runs of which only the opening is left. Neighbours with the same finding are reported once, on the

@@ -14,8 +14,11 @@ use crate::inspect::filter::Filter;
 use crate::inspect::print::signal_name;
 use crate::proto::text::{human_duration, printable, rfc3339, time_to_the_millisecond};
 
-/// About 700 MiB of them.
-pub const MAX_PROCESSES: usize = 1_500_000;
+pub const CUT: &str =
+    "The log has too many processes, and the later ones are left out. Read a part, with --host or --since.";
+/// Enough for 1.5 million usual processes.
+const MAX_BYTES: usize = 850 << 20;
+const BYTES_A_PROCESS: usize = 450;
 const MAX_COMMANDS: usize = 16;
 /// Deeper lines say their depth instead.
 const MAX_INDENT: usize = 40;
@@ -26,6 +29,7 @@ pub struct Family {
     members: Vec<Member>,
     by_id: HashMap<Rc<str>, usize>,
     host: Rc<str>,
+    text_bytes: usize,
     pub is_cut: bool,
 }
 
@@ -93,11 +97,11 @@ impl Family {
     }
 
     fn member(&mut self, id: &Rc<str>, pid: u64) -> Option<&mut Member> {
+        self.is_cut = self.members.len() * BYTES_A_PROCESS + self.text_bytes > MAX_BYTES;
+        if self.is_cut {
+            return None;
+        }
         if !self.by_id.contains_key(id) {
-            self.is_cut = self.members.len() == MAX_PROCESSES;
-            if self.is_cut {
-                return None;
-            }
             self.by_id.insert(id.clone(), self.members.len());
             self.members.push(Member { host: self.host.clone(), process: id.clone(), pid, ..Member::default() });
         }
@@ -106,6 +110,8 @@ impl Family {
 
     fn note(&mut self, event: &Event, matches: bool) -> Option<()> {
         let (node, process) = (&event.process.as_ref()?.node, event.of_process());
+        let is_first = !self.by_id.contains_key(&node.id) || event.header.kind == kind::FORK;
+        self.text_bytes += process.text("exe").filter(|_| is_first).map_or(0, str::len);
         let member = self.member(&node.id, node.pid)?;
         member.parent = member.parent.take().or_else(|| Some(node.parent()?.id.clone()));
         member.matches |= matches;
@@ -120,6 +126,7 @@ impl Family {
             kind::EXEC | kind::PROCESS if event.header.kind == kind::EXEC || member.commands.is_empty() => {
                 member.commands.truncate(MAX_COMMANDS - 1);
                 member.commands.extend(event.command().or_else(|| member.exe.clone()));
+                self.text_bytes += member.commands.last().map_or(0, String::len);
             }
             kind::EXIT if !is_of_thread => {
                 member.ended = Some(event.time);

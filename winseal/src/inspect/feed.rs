@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use winseal_common::record::part_count;
 
 use crate::inspect::decode::{Event, EventStream, Interest, Reader};
+use crate::inspect::order::Whole;
 use crate::inspect::print::{Output, Printer, Search};
 use crate::inspect::report::{FindingReport, Report};
 use crate::inspect::scope::Seen;
@@ -44,6 +45,8 @@ struct RunCursor {
     /// By lane, the numbers that were printed or filtered out.
     numbers: BTreeMap<u8, RangeSet<u64>>,
     whole_segments: RangeSet<u64>,
+    /// Of those that had several.
+    copies: BTreeMap<u64, usize>,
     #[serde(skip)]
     bytes: Option<u64>,
 }
@@ -56,7 +59,7 @@ pub struct Feed<'a, W> {
     /// The run at hand, by its digest and its key in the cursor.
     run: (Digest, String),
     /// Of this pass. They count only once the run's findings are out too.
-    extents: Vec<(RunIdentity, Vec<u64>, Option<u64>)>,
+    extents: Vec<(RunIdentity, Extent)>,
     doubts: BTreeMap<String, Instant>,
     events: u64,
     is_saved: bool,
@@ -89,7 +92,8 @@ impl<'a, W: Write> Feed<'a, W> {
     /// Prints what is new. After an error, a further pass goes on where this one stopped.
     pub fn pass(&mut self, request: &mut Request) -> Result<()> {
         let seen = self.cursor.runs.iter().filter_map(|(digest, run)| {
-            let seen = Seen { whole_segments: run.whole_segments.clone(), bytes: run.bytes };
+            let seen =
+                Seen { whole_segments: run.whole_segments.clone(), copies: run.copies.clone(), bytes: run.bytes };
             Some((hex::decode(digest).ok()?.try_into().ok()?, seen))
         });
         (request.seen, request.period.since) = (Some(seen.collect()), self.cursor.since);
@@ -117,17 +121,19 @@ impl<'a, W: Write> Feed<'a, W> {
             }
         }
         self.doubts = doubts;
-        for (run, whole_segments, bytes) in std::mem::take(&mut self.extents) {
+        let current: BTreeSet<String> = report.findings.iter().map(key_of).collect();
+        for (run, extent) in std::mem::take(&mut self.extents) {
+            let start = start_of_lasting_keys(&run.host, run.run);
+            let lasting = start.clone()..format!("{start}~");
+            self.is_saved &= self.cursor.findings.extract_if(lasting, |key| !current.contains(key)).count() == 0;
             if !unsettled.contains(&(Some(&run.host), Some(run.run))) {
                 let known = self.cursor_of(&run);
-                known.whole_segments.extend(
-                    whole_segments
-                        .iter()
-                        .map(|index| *index..index.saturating_add(1))
-                        .filter(|range| !range.is_empty()),
-                );
-                known.bytes = bytes;
-                self.is_saved &= whole_segments.is_empty();
+                for Whole { index, copies, .. } in &extent.whole_segments {
+                    known.whole_segments.extend(index.checked_add(1).map(|end| *index..end));
+                    known.copies.extend((*copies > 1).then_some((*index, *copies)));
+                }
+                known.bytes = (!extent.goes_on).then_some(extent.bytes);
+                self.is_saved &= extent.whole_segments.is_empty();
             }
         }
     }
@@ -194,20 +200,25 @@ impl<W: Write> Reader for Feed<'_, W> {
     }
 
     fn end_run(&mut self, run: &RunIdentity, extent: &Extent) -> io::Result<()> {
-        let whole_segments = extent.whole_segments.iter().map(|(index, _)| *index).collect();
-        self.extents.push((run.clone(), whole_segments, (!extent.goes_on).then_some(extent.bytes)));
+        self.extents.push((run.clone(), extent.clone()));
         self.search.output.flush()
     }
 }
 
-/// A finding is printed again if it grows or gets worse. A backlog changes with every pass.
+/// A finding is printed again if it grows or gets worse. Some change with every pass while the run goes on, so
+/// those are printed once, and again only after they have gone.
 fn key_of(finding: &FindingReport) -> String {
     match finding.kind {
-        Kind::Backlog => {
-            format!("backlog {} {}", finding.host.as_deref().unwrap_or_default(), finding.run.unwrap_or(0))
+        Kind::Backlog | Kind::Fork | Kind::Unclosed => {
+            let run = start_of_lasting_keys(finding.host.as_deref().unwrap_or_default(), finding.run.unwrap_or(0));
+            format!("{run}{:?} {}", finding.kind, finding.lane.unwrap_or(0))
         }
         _ => format!("{} {} {}", finding.id, finding.verdict.name(), finding.last_seq.unwrap_or(0)),
     }
+}
+
+fn start_of_lasting_keys(host: &str, run: u64) -> String {
+    format!("run {host} {run} ")
 }
 
 fn read_cursor(path: &Path) -> Result<Option<Cursor>> {

@@ -8,7 +8,7 @@ use winseal_common::lanes::EPOCHS_LOADED;
 use winseal_common::mac::P;
 
 use crate::proto::Digest;
-use crate::proto::epoch::{OneTimeKey, epoch_keys};
+use crate::proto::epoch::{Epoch, OneTimeKey, epoch_keys};
 use crate::proto::opening::{Announcement, Opening};
 use crate::proto::pack::{Record, Unpacked};
 use crate::proto::ratchet::RunKey;
@@ -19,7 +19,7 @@ const LEAST_KEYS_KEPT: usize = 1 << 17;
 /// A restored snapshot announces an epoch again, with another seed.
 const MAX_SEEDS_PER_EPOCH: usize = 8;
 /// A block's sum does not say which seed each of its epochs had. Each choice tried is also a guess for a forger.
-const MAX_CHOICES_OF_SEEDS: usize = 4096;
+const MAX_CHOICES_OF_SEEDS: usize = 256;
 
 /// Junk that hops between epochs must not cost an expansion for each record.
 const MAX_EXPANSIONS_PER_EPOCH: u32 = 16;
@@ -154,7 +154,8 @@ impl<'a> RunKeys<'a> {
         expanded.get_or_init(|| {
             let seeds =
                 announcements.iter().filter_map(|announcement| self.identities.unwrap(&announcement.wrapped_seed));
-            seeds.map(|seed| epoch_keys(&seed, self.epoch_bits)).collect()
+            let epoch = Epoch { opening: self.opening, lane: id.0, number: id.1 };
+            seeds.map(|seed| epoch_keys(&seed, epoch, self.epoch_bits)).collect()
         });
         Some(expanded)
     }

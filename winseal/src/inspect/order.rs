@@ -28,20 +28,28 @@ pub trait Sink {
 }
 
 /// How much of a run was handed on.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Extent {
     /// It is being followed and is still growing, so its last events were kept back for the next pass.
     pub goes_on: bool,
-    /// The index of each segment that need not be read again, and by lane a number above all of its records.
-    pub whole_segments: Vec<(u64, Vec<u64>)>,
+    pub whole_segments: Vec<Whole>,
     /// The size of its files when they were listed.
     pub bytes: u64,
+}
+
+/// A segment that need not be read again, unless a further copy of it comes.
+#[derive(Clone)]
+pub struct Whole {
+    pub index: u64,
+    pub copies: usize,
+    /// By lane, a number above all of its records.
+    pub ends: Vec<u64>,
 }
 
 impl Extent {
     /// Says that this event, and maybe later ones of its lane, were not handed on.
     pub fn withhold(&mut self, lane: u8, seq: u64) {
-        self.whole_segments.retain(|(_, ends)| ends.get(usize::from(lane)).is_none_or(|end| *end <= seq));
+        self.whole_segments.retain(|whole| whole.ends.get(usize::from(lane)).is_none_or(|end| *end <= seq));
     }
 }
 
@@ -50,7 +58,7 @@ pub struct RunIdentity {
     pub host: String,
     pub run: u64,
     pub digest: Digest,
-    /// False with a reader's key, which cannot check tags.
+    /// False with a reader's key, which cannot check tags, and for a run that nothing links to its chain.
     pub is_verified: bool,
 }
 

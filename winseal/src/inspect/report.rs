@@ -13,6 +13,9 @@ use crate::proto::note::RunInfo;
 use crate::proto::text::{counted, printable, rfc3339};
 use crate::proto::{Digest, sha256};
 
+pub const UNVERIFIED_RUNS: &str = "Some of these records could be forged: this key cannot check their tags, or nothing \
+    links their run to the host's chain. `winseal show` marks them.";
+
 /// The field names are those of `verify --json`.
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -21,6 +24,9 @@ pub struct Report {
     pub lost: u64,
     pub hosts: Vec<HostReport>,
     pub findings: Vec<FindingReport>,
+    /// Whether a reader was given events whose tags or whose run nothing vouches for.
+    #[serde(skip)]
+    pub has_unverified_runs: bool,
     #[serde(skip)]
     pub checkpoint: Checkpoint,
     #[serde(skip)]

@@ -9,10 +9,11 @@ use rayon::prelude::*;
 use winseal_common::record::{Header, MAX_BODY_BYTES, PART_BYTES, flags, kind};
 
 use crate::inspect::catalog::{RunFiles, shown};
+use crate::inspect::chain::Standing;
 use crate::inspect::custody::{Account, Custody};
 use crate::inspect::keys::{Check, RunKeys};
 use crate::inspect::merge::Merge;
-use crate::inspect::order::{Extent, Reorder, RunIdentity, Sink};
+use crate::inspect::order::{Extent, Reorder, RunIdentity, Sink, Whole};
 use crate::inspect::scope::Scope;
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
 use crate::inspect::verify::Request;
@@ -32,16 +33,19 @@ const BATCH_BYTES: usize = 256 << 10;
 const BATCH_BLOCKS: usize = 256;
 
 /// What the keys at hand can do with a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
+    #[default]
     None,
     Read,
     Verify,
 }
 
+#[derive(Default)]
 pub struct RunOutcome {
     pub access: Access,
     pub has_records: bool,
+    pub is_shown_unverified: bool,
     pub summary: RunSummary,
     pub findings: Vec<Finding>,
     pub unshipped_bytes: u64,
@@ -51,6 +55,7 @@ pub struct RunOutcome {
 #[derive(Clone, Copy)]
 pub struct Position<'a> {
     pub follows_records: bool,
+    pub standing: Standing,
     pub scope: Scope<'a>,
     pub run_key: Option<&'a RunKey>,
     pub custody: &'a Custody,
@@ -76,24 +81,15 @@ pub fn check_run(
             None => Access::None,
         };
         let has_records = files.segments.values().flatten().any(|copy| copy.has_frames);
-        return Ok(RunOutcome {
-            access,
-            has_records,
-            summary: RunSummary::default(),
-            findings: Vec::new(),
-            unshipped_bytes: 0,
-        });
+        return Ok(RunOutcome { access, has_records, ..RunOutcome::default() });
     }
     let Some(tagging) = opening.tagging() else {
         return Ok(unreadable("its records are tagged in a way that this winseal does not know; use a later one"));
     };
+    let is_verified = run_key.is_some() && position.standing == Standing::Linked;
+    let is_forged = position.standing == Standing::Forged;
     if let Some(sink) = &mut sink {
-        sink.begin_run(RunIdentity {
-            host: opening.host.clone(),
-            run: opening.run,
-            digest: files.digest,
-            is_verified: run_key.is_some(),
-        });
+        sink.begin_run(RunIdentity { host: opening.host.clone(), run: opening.run, digest: files.digest, is_verified });
     }
     let mut keys = run_key.map(|run_key| RunKeys::new(identities, run_key, opening));
     let mut checker = Checker {
@@ -101,6 +97,7 @@ pub fn check_run(
         lanes: (0..opening.lanes).map(|_| Reorder::default()).collect(),
         merge: (opening.lanes > 1).then(|| Merge::new(opening.lanes)),
         tagging,
+        is_forged,
         segment: 0,
         seq_limit: 1 << (TREE_DEPTH + usize::from(opening.epoch_bits)),
         sink,
@@ -143,7 +140,11 @@ pub fn check_run(
         let has_end_mark = segment.has_end_mark;
         checker.segment = *index;
         checker.take_segment(segment, keys.as_mut())?;
-        whole_segments.extend(has_end_mark.then(|| (*index, checker.ledger.ends())));
+        whole_segments.extend(has_end_mark.then(|| Whole {
+            index: *index,
+            copies: copies.len(),
+            ends: checker.ledger.ends(),
+        }));
         request.progress.iter().for_each(|progress| progress.advance(copies.iter().map(|copy| copy.bytes).sum()));
     }
 
@@ -167,6 +168,7 @@ pub fn check_run(
     Ok(RunOutcome {
         access: if run_key.is_some() { Access::Verify } else { Access::Read },
         has_records: first_with_records.is_some(),
+        is_shown_unverified: !is_verified && !is_forged,
         summary,
         findings,
         unshipped_bytes,
@@ -195,7 +197,7 @@ fn absence(files: &RunFiles, indices: Range<u64>, is_start: bool, account: &Acco
 
 fn unreadable(why: &str) -> RunOutcome {
     let findings = vec![Finding::new(Verdict::Incomplete, Kind::Unreadable, why)];
-    RunOutcome { access: Access::None, has_records: true, summary: RunSummary::default(), findings, unshipped_bytes: 0 }
+    RunOutcome { has_records: true, findings, ..RunOutcome::default() }
 }
 
 struct Checker<'a, 's> {
@@ -203,6 +205,7 @@ struct Checker<'a, 's> {
     lanes: Vec<Reorder>,
     merge: Option<Merge>,
     tagging: Tagging,
+    is_forged: bool,
     /// The index of the one at hand.
     segment: u64,
     seq_limit: u64,
@@ -304,7 +307,10 @@ impl Checker<'_, '_> {
                 Kind::Unannounced,
                 "no sound announcement gives a key for this",
             ),
-            Check::Undecided => (Verdict::Incomplete, Kind::Unreadable, "too many of its epochs have several seeds"),
+            Check::Undecided if self.ledger.has_forked() => {
+                (Verdict::Incomplete, Kind::Unreadable, "too many of its epochs have several seeds")
+            }
+            Check::Undecided => (Verdict::Tampered, Kind::BadTag, "its epochs have several seeds, and the run no fork"),
         }
     }
 
@@ -398,6 +404,9 @@ impl Checker<'_, '_> {
             _ => {}
         }
         let Some(sink) = &mut self.sink else { return Ok(()) };
+        if self.is_forged {
+            return Ok(sink.rejected(header, body)?);
+        }
         let (lane, settled) = (&mut self.lanes[usize::from(header.lane)], self.ledger.settled_below(header.lane));
         match &mut self.merge {
             None => lane.push(header, body, self.received, settled, *sink)?,

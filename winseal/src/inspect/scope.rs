@@ -2,6 +2,8 @@
 //!
 //! It goes only by what a link key vouches for. An intruder can write any other time.
 
+use std::collections::BTreeMap;
+
 use rangemap::RangeSet;
 
 use crate::inspect::catalog::{RunFiles, SegmentCopy};
@@ -29,6 +31,8 @@ pub enum Scope<'a> {
 #[derive(Clone, Default)]
 pub struct Seen {
     pub whole_segments: RangeSet<u64>,
+    /// Of those that had several.
+    pub copies: BTreeMap<u64, usize>,
     /// The size of its files, if it had stopped growing.
     pub bytes: Option<u64>,
 }
@@ -41,8 +45,10 @@ impl<'a> Scope<'a> {
             Self::From(index, _) => index,
             Self::Whole => 0,
         };
+        let is_read =
+            |index, copies| seen.whole_segments.contains(index) && copies <= *seen.copies.get(index).unwrap_or(&1);
         let unread =
-            run.segments.range(first..).map(|(index, _)| *index).find(|index| !seen.whole_segments.contains(index));
+            run.segments.range(first..).find(|(index, copies)| !is_read(index, copies.len())).map(|(index, _)| *index);
         let Some(unread) = unread.filter(|_| seen.bytes != Some(run.bytes())) else {
             return Self::Before;
         };

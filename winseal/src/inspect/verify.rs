@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::inspect::catalog::{Catalog, RunFiles, shown};
-use crate::inspect::chain::ChainCheck;
+use crate::inspect::chain::{ChainCheck, standings};
 use crate::inspect::custody::Custody;
 use crate::inspect::expectations::report_absent_hosts;
 use crate::inspect::order::Sink;
@@ -93,14 +93,18 @@ pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Resu
         let holders: BTreeSet<usize> = runs.iter().flat_map(|run| &run.folders).copied().collect();
         let (account, mut follows_records) = (custody.account(id, runs, &holders), false);
         let mut outcomes: Vec<RunOutcome> = Vec::new();
-        for ((run, run_key), scope) in runs.iter().zip(keys).zip(scopes) {
+        let is_expected = request.pinned_chains.is_empty() || request.pinned_chains.contains(*id);
+        let standings = standings(runs, keys, &account, is_expected);
+        for (((run, run_key), scope), standing) in runs.iter().zip(keys).zip(scopes).zip(standings) {
             // By number, which the newest run shares with any start that was aborted before it.
             let is_newest = runs.last().is_some_and(|last| last.opening.run == run.opening.run);
             let max_heartbeat_age = request.max_heartbeat_age.filter(|_| is_newest);
             let (scope, run_key, custody, account) = (*scope, run_key.as_ref(), &custody, &account);
-            let position = Position { follows_records, scope, run_key, custody, account, listed_at, max_heartbeat_age };
+            let position =
+                Position { follows_records, standing, scope, run_key, custody, account, listed_at, max_heartbeat_age };
             let outcome = check_run(run, position, request, sink.as_deref_mut())?;
             follows_records |= outcome.has_records;
+            report.has_unverified_runs |= outcome.is_shown_unverified;
             best_access = best_access.max(Some(outcome.access));
             outcomes.push(outcome);
         }

@@ -4,6 +4,7 @@ use aes::cipher::{BlockCipherEncrypt, KeyInit};
 use aes::{Aes128, Block};
 use winseal_common::mac;
 
+use crate::proto::Digest;
 use crate::proto::pack::PLAIN_BYTES;
 use crate::proto::ratchet::{Secret, expand};
 
@@ -12,6 +13,15 @@ const CHAINS: usize = 32;
 
 /// Public, as the construction allows.
 const FIXED_KEY: [u8; 16] = *b"winseal ratchet1";
+
+/// What a seed is used for. An intruder can announce an old seed again for a later epoch, and two records
+/// under one key could be changed without changing the sum of their tags. So the keys depend on all of this.
+#[derive(Clone, Copy)]
+pub struct Epoch {
+    pub opening: Digest,
+    pub lane: u8,
+    pub number: u64,
+}
 
 /// The key of one record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,14 +48,21 @@ impl OneTimeKey {
     }
 }
 
+impl Epoch {
+    pub fn first_states(&self, seed: &Secret) -> [[u8; 16]; CHAINS] {
+        let mut states = [[0; 16]; CHAINS];
+        let info: [&[u8]; 4] = [b"winseal chains", &self.opening, &[self.lane], &self.number.to_le_bytes()];
+        expand(seed, &info, states.as_flattened_mut());
+        states
+    }
+}
+
 /// Hands out the first `count` keys of an epoch, in order. Its state stays on the stack.
 #[inline]
-pub fn generate_keys(seed: &Secret, count: usize, mut emit: impl FnMut(usize, OneTimeKey)) {
+pub fn generate_keys(seed: &Secret, epoch: Epoch, count: usize, mut emit: impl FnMut(usize, OneTimeKey)) {
     let cipher = Aes128::new(&FIXED_KEY.into());
     let has_sound_batches = encrypts_batches_soundly(&cipher);
-    let mut states = [[0u8; 16]; CHAINS];
-    expand(seed, &[b"winseal chains"], states.as_flattened_mut());
-    let mut states = states.map(u128::from_le_bytes);
+    let mut states = epoch.first_states(seed).map(u128::from_le_bytes);
 
     let mut blocks = [Block::default(); 2 * CHAINS];
     for first in (0..count).step_by(CHAINS) {
@@ -76,9 +93,9 @@ fn encrypts_batches_soundly(cipher: &Aes128) -> bool {
 }
 
 /// All the keys of an epoch, for a verifier.
-pub fn epoch_keys(seed: &Secret, epoch_bits: u8) -> Vec<OneTimeKey> {
+pub fn epoch_keys(seed: &Secret, epoch: Epoch, epoch_bits: u8) -> Vec<OneTimeKey> {
     let mut keys = Vec::with_capacity(1 << epoch_bits);
-    generate_keys(seed, 1 << epoch_bits, |_, key| keys.push(key));
+    generate_keys(seed, epoch, 1 << epoch_bits, |_, key| keys.push(key));
     keys
 }
 
@@ -89,14 +106,14 @@ mod tests {
     #[test]
     fn keys_follow_the_ratchet_of_the_paper() {
         let seed = [7; 32];
-        let keys = epoch_keys(&seed, 10);
+        let keys = epoch_keys(&seed, Epoch { opening: [2; 32], lane: 3, number: 5 }, 10);
         let aes = |value: u128| {
             let mut block = Block::from(value.to_le_bytes());
             Aes128::new(&FIXED_KEY.into()).encrypt_block(&mut block);
             u128::from_le_bytes(block.into())
         };
         let mut start = [0; 16 * CHAINS];
-        expand(&seed, &[b"winseal chains"], &mut start);
+        expand(&seed, &[b"winseal chains", &[2; 32], &[3, 5, 0, 0, 0, 0, 0, 0, 0]], &mut start);
         for (chain, bytes) in start.as_chunks::<16>().0.iter().enumerate() {
             let mut state = u128::from_le_bytes(*bytes);
             for key in keys.iter().skip(chain).step_by(CHAINS) {

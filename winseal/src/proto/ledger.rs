@@ -293,6 +293,10 @@ impl Ledger {
     }
 
     /// Whether a close rules out a crash.
+    pub fn has_forked(&self) -> bool {
+        self.fork.is_some()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.fork.is_none() && self.lanes.iter().all(|lane| lane.close.is_some())
     }

@@ -167,6 +167,10 @@ impl Spool {
         waiting.map(|(segment, _)| segment.len).sum()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.state().segments.iter().any(|(known, _)| known.name == name)
+    }
+
     pub fn open_segment(&self, name: &str) -> std::io::Result<File> {
         File::open(self.folder.join(name))
     }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use winseal::proto::epoch::epoch_keys;
 use winseal::proto::note::{Loss, Note};
 use winseal::proto::opening::{Announcement, Head, Opening};
 use winseal::proto::ratchet::RunKey;
@@ -87,7 +86,7 @@ fn records(vectors: &mut Vectors) {
             announcement.proof_under(&author.run_key.announcement_key(1, 0), &author.run.opening.digest());
         let mut stranger = author.run.record(5).clone();
         stranger.header.lane = 1;
-        stranger.seal(epoch_keys(&[1; 32], 8)[5]);
+        stranger.seal(author.run.keys_of(&[1; 32], 1, 0)[5]);
         author.run.push(Block::Announcements(vec![announcement]));
         author.run.push(Block::Records(vec![stranger]));
     });

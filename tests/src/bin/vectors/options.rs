@@ -1,8 +1,8 @@
 //! Vectors with several lanes, or with a sum of tags for each block.
 
-use winseal::proto::opening::Opening;
+use winseal::proto::opening::{Announcement, Opening};
 use winseal::proto::pack::Tagging;
-use winseal_tests::forge::{Author, Block, Folder};
+use winseal_tests::forge::{Author, Block, Folder, Record};
 
 use crate::agents::LIVE;
 use crate::{START, Vectors, at, folder_of};
@@ -10,6 +10,7 @@ use crate::{START, Vectors, at, folder_of};
 pub fn write(vectors: &mut Vectors) {
     lanes(vectors);
     block_tags(vectors);
+    repeated_seeds(vectors);
 }
 
 fn open(vectors: &Vectors, lanes: u16, tagging: Tagging) -> Author {
@@ -74,4 +75,42 @@ fn block_tags(vectors: &mut Vectors) {
     let mut restored = before_the_second_epoch;
     vectors.store("block-tags-restored", &folder_of(&[restored.events(270).heartbeat().close()]));
     vectors.expect("block-tags block-tags-restored", "incomplete", &["fork"]);
+}
+
+/// An intruder can announce any seed, also a wrapped one that it cannot open, for an epoch that is not loaded yet.
+fn repeated_seeds(vectors: &mut Vectors) {
+    let announce = |author: &mut Author, lane: u8, epoch: u64, wrapped_seed: Vec<u8>| {
+        let unproven = Announcement { lane, epoch, wrapped_seed, proof: [0; 32] };
+        let proof = unproven.proof_under(&author.run_key.announcement_key(lane, epoch), &author.run.opening.digest());
+        author.run.push(Block::Announcements(vec![Announcement { proof, ..unproven }]));
+    };
+    let seed_of = |author: &mut Author, lane: u8| {
+        author.run.announcements().find(|announced| announced.lane == lane).unwrap().wrapped_seed.clone()
+    };
+
+    // Twins in two lanes, whose bytes add up to twice the record's, and so would their tags under one key.
+    let mut author = open(vectors, 2, Tagging::Block);
+    author.events(4).in_lane(1).events(4).close();
+    let (seed, target) = (seed_of(&mut author, 1), author.run.record_at((1, 2)).clone());
+    announce(&mut author, 0, 0, seed);
+    author.run.retain(|record| record.seq() != 2);
+    let twin = |lane: u8| {
+        let mut twin: Record = target.clone();
+        (twin.header.lane, twin.header.kind) = (lane, twin.header.kind + 0x8000);
+        twin
+    };
+    author.run.push(Block::Records(vec![twin(0), twin(1)]));
+    vectors.add("seed-repeated-in-another-lane", &folder_of(&[&author]), "tampered", &["bad_tag"]);
+
+    let mut author = open(vectors, 1, Tagging::Block);
+    author.events(4).close();
+    let (seed, mut junk) = (seed_of(&mut author, 0), vec![author.run.record(2).clone()]);
+    author.run.retain(|record| record.seq() != 2);
+    for epoch in 1..10 {
+        author.key(epoch << author.run.opening.epoch_bits);
+        announce(&mut author, 0, epoch, seed.clone());
+        junk.push(Record::new(epoch << author.run.opening.epoch_bits, 0, 0x8000, Vec::new()));
+    }
+    author.run.push(Block::Records(junk));
+    vectors.add("removal-behind-too-many-seeds", &folder_of(&[&author]), "tampered", &["bad_tag"]);
 }

@@ -1,20 +1,27 @@
 //! One application's connection: lines come in, and each gets one reply, in order.
 
 use std::io::Write;
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{Shutdown, shutdown};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, UCred, WriteHalf};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::timeout;
 
 use crate::agent::app::desk::{Batch, ROUND_BYTES, Receipt};
 use crate::agent::journal::Destination;
 use crate::proto::app::{Ack, MAX_LINE_BYTES, Reply, Request, Status};
 
-/// The replies that a sender may leave unread before its lines wait. A refusal counts for more.
+/// The replies that a sender may leave unread before its lines wait. What takes more memory counts for more.
 const MAX_UNREAD_REPLIES: u32 = 16_384;
 const WEIGHT_OF_A_REFUSAL: u32 = 4;
+const WEIGHT_OF_A_GROUP: u32 = 16;
 const MAX_LINES_A_GROUP: usize = 512;
+/// How often a wait for the server looks whether it still has a point.
+const DOUBT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What all connections share.
 pub struct Hall {
@@ -68,7 +75,7 @@ async fn read(mut incoming: ReadHalf<'_>, peer: UCred, hall: &Hall, parsed: mpsc
             biased;
             // The sender's next write fails, and what it has written can still be read.
             () = hall.closes(), if !is_closing => {
-                is_closing = rustix::net::shutdown(incoming.as_ref(), rustix::net::Shutdown::Read).is_ok();
+                is_closing = shutdown(incoming.as_ref(), Shutdown::Read).is_ok();
                 !is_closing
             }
             read = incoming.read_buf(&mut buffer) => read.unwrap_or(0) == 0,
@@ -76,7 +83,8 @@ async fn read(mut incoming: ReadHalf<'_>, peer: UCred, hall: &Hall, parsed: mpsc
         let (mut rest, mut group) = (&buffer[..], Group::default());
         while !rest.is_empty() {
             let end = memchr::memchr(b'\n', rest);
-            if end.is_none() && !is_at_end && rest.len() <= MAX_LINE_BYTES {
+            // A line that our own closing has cut gets no reply, so that it is sent again.
+            if end.is_none() && (is_closing || !is_at_end) && rest.len() <= MAX_LINE_BYTES {
                 break;
             }
             let line = &rest[..end.unwrap_or(rest.len())];
@@ -130,8 +138,9 @@ async fn answer(
     let (mut replies, mut is_heard) = (Vec::new(), true);
     while let Some(group) = unanswered.recv().await {
         if is_heard && group.outcomes.iter().any(|outcome| matches!(outcome, Outcome::Entry(Ack::Durable))) {
-            for receipt in &group.receipts {
-                hall.destination.delivery.make_durable(&receipt.mark).await;
+            is_heard = await_server(&group, outgoing.as_ref(), &hall.destination).await;
+            if !is_heard {
+                outgoing.shutdown().await.ok();
             }
         }
         group.write_replies(&mut replies);
@@ -140,6 +149,19 @@ async fn answer(
         unread.add_permits(group.weight() as usize);
     }
     outgoing.shutdown().await.ok();
+}
+
+/// Returns false if the sender has hung up, or the entries have left the spool and so will never arrive.
+async fn await_server(group: &Group, stream: &UnixStream, Destination { delivery, spool, .. }: &Destination) -> bool {
+    for Receipt { mark, .. } in &group.receipts {
+        while timeout(DOUBT_INTERVAL, delivery.make_durable(mark)).await.is_err() {
+            let has_hung_up = poll(&mut [PollFd::new(stream, PollFlags::HUP)], Some(&Timespec::default())) == Ok(1);
+            if has_hung_up || !spool.has(&mark.reach.segment) && !mark.is_durable() {
+                return false;
+            }
+        }
+    }
+    true
 }
 
 fn push_reply(replies: &mut Vec<u8>, status: Status, id: Option<&str>, error: Option<&str>) {
@@ -193,9 +215,7 @@ impl Group {
     }
 
     fn weight(&self) -> u32 {
-        self.outcomes
-            .iter()
-            .map(|outcome| if matches!(outcome, Outcome::Refused(_)) { WEIGHT_OF_A_REFUSAL } else { 1 })
-            .sum()
+        let weight = |outcome| if matches!(outcome, &Outcome::Refused(_)) { WEIGHT_OF_A_REFUSAL } else { 1 };
+        WEIGHT_OF_A_GROUP + self.outcomes.iter().map(weight).sum::<u32>()
     }
 }

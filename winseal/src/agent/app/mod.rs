@@ -4,15 +4,17 @@ mod connection;
 mod desk;
 
 use std::collections::HashMap;
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 pub use desk::Desk;
+use rustix::fs::{Mode, OFlags};
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -70,8 +72,10 @@ fn bind(path: &Path) -> Result<std::os::unix::net::UnixListener> {
     }
     path.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
     let listener = std::os::unix::net::UnixListener::bind(path)?;
-    // The folder's mode decides who may send.
-    std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    // The folder's mode decides who may send. Its owner could by now have put a link in the socket's place.
+    let bound = File::from(rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?);
+    ensure!(bound.metadata()?.file_type().is_socket(), "something has taken the socket's place");
+    std::fs::set_permissions(format!("/proc/self/fd/{}", bound.as_raw_fd()), Permissions::from_mode(0o666))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

@@ -4,11 +4,11 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::inspect::family::Branch;
+use crate::inspect::family::{Branch, CUT};
 use crate::inspect::page::Page;
 use crate::inspect::page::moments::{Cause, Moment};
 use crate::inspect::page::timeline::Axis;
-use crate::inspect::report::Report;
+use crate::inspect::report::{Report, UNVERIFIED_RUNS};
 use crate::proto::finding::Verdict;
 use crate::proto::sha256;
 use crate::proto::text::{counted, human_duration, human_size, printable, short_time, time_to_the_millisecond};
@@ -153,6 +153,7 @@ impl Page {
                     }
                 } }
                 (left_out(branches.len().saturating_sub(MAX_ROWS) as u64, "--host, --since or a filter"))
+                @if self.family.is_cut { p.failed { (CUT) } }
             }
         }
     }
@@ -217,6 +218,7 @@ impl Page {
 fn verdict(report: &Report) -> Markup {
     let is_acknowledged = report.findings.iter().any(|finding| finding.acknowledged.is_some());
     let meaning = match report.verdict {
+        _ if report.has_unverified_runs => UNVERIFIED_RUNS,
         Verdict::Intact if is_acknowledged => "Every record checks, and each finding has been looked into.",
         Verdict::Intact => "Every record checks, and none is missing from the time that the log covers.",
         Verdict::Lossy => "The log is whole, but says that some events went unrecorded.",

@@ -7,8 +7,8 @@ use winseal_common::record::kind;
 use winseal_common::rules::rule::{READ, WRITE};
 
 use crate::inspect::RunIdentity;
-use crate::inspect::decode::{Event, Interest, Reader};
-use crate::inspect::trace::graph::{Action, Edge, MAX_EDGES, NodeId, NodeKind, Stretch};
+use crate::inspect::decode::{Event, Interest, Node, Reader};
+use crate::inspect::trace::graph::{Action, Edge, NodeId, NodeKind, Stretch};
 use crate::inspect::trace::objects::Objects;
 use crate::inspect::trace::{Direction, Limits, Target, Trace};
 use crate::proto::period::Period;
@@ -16,6 +16,7 @@ use crate::proto::period::Period;
 /// A write is recorded when it returns, and others can see its data earlier. To a pipe it can block for long.
 const LONGEST_FILE_WRITE_NS: u64 = 100_000_000;
 const LONGEST_STREAM_WRITE_NS: u64 = 3_600_000_000_000;
+const MAX_ANCESTORS: usize = 64;
 const CLOCK_STEP_NS: i64 = 1_000_000;
 /// `PROC_PID_INIT_INO`. Only there is a `target_pid` one of the host's.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -91,14 +92,25 @@ impl Flows {
             known.name = exe();
             let facts = known.facts.get_or_insert_default();
             (facts.euid, facts.command, facts.container) = (details.number("euid"), event.command(), event.container());
+            self.objects.graph.text_bytes += facts.command.as_ref().map_or(0, String::len);
         }
-        // Its fork is from before the log, or was lost.
-        if let Some(parent) = node.parent().filter(|_| is_new) {
-            let exe = || parent.executable.borrow().text("exe").unwrap_or("unknown").into();
-            let (parent, _) = self.objects.process(&parent.id, parent.pid, exe);
-            self.link(event, parent, actor, Action::Fork);
+        if is_new {
+            self.link_ancestors(event, node, actor);
         }
         Some(actor)
+    }
+
+    /// These forks are from before the period, or were lost.
+    fn link_ancestors(&mut self, event: &Event, process: &Node, mut child: NodeId) {
+        for ancestor in std::iter::successors(process.parent(), |ancestor| ancestor.parent()).take(MAX_ANCESTORS) {
+            let exe = || ancestor.executable.borrow().text("exe").unwrap_or("unknown").into();
+            let (parent, is_new) = self.objects.process(&ancestor.id, ancestor.pid, exe);
+            self.link(event, parent, child, Action::Fork);
+            if !is_new {
+                break;
+            }
+            child = parent;
+        }
     }
 
     fn take_event(&mut self, event: &Event) -> Option<()> {
@@ -147,20 +159,27 @@ impl Flows {
     #[inline]
     fn transfer(&mut self, event: &Event, actor: NodeId) -> Option<()> {
         let [first, second] = event.accesses();
-        if first & READ != 0 {
-            self.input(event, actor, Action::Read);
-        }
-        let target = self.objects.end(event, [first, second].iter().position(|access| access & WRITE != 0)?, true)?;
-        let kind = self.objects.graph.node(target).kind;
-        let longest = if kind == NodeKind::File { LONGEST_FILE_WRITE_NS } else { LONGEST_STREAM_WRITE_NS };
+        let source = (first & READ != 0).then(|| self.objects.end(event, 0, false)).flatten();
+        let written = [first, second].iter().position(|access| access & WRITE != 0);
+        let target = written.and_then(|side| self.objects.end(event, side, true));
+        let kind_of = |node: NodeId| self.objects.graph.nodes[node as usize].kind;
+        // What a call such as splice has written by some time, it has read by then.
+        let longest = match target.map(kind_of) {
+            None => 0,
+            Some(NodeKind::File) => LONGEST_FILE_WRITE_NS,
+            Some(_) => LONGEST_STREAM_WRITE_NS,
+        };
         let delay = event.header.time.saturating_sub(event.began_after).min(longest);
-        let edge =
-            self.edge(event, actor, target, if kind == NodeKind::Connection { Action::Send } else { Action::Write });
-        self.objects.graph.add_edge(Edge {
-            first: edge.first.saturating_sub(delay as i64),
-            delay_us: (delay / 1000) as u32,
-            ..edge
-        });
+        let is_connection = |node| kind_of(node) == NodeKind::Connection;
+        let flows = [
+            source.map(|from| (from, actor, if is_connection(from) { Action::Receive } else { Action::Read })),
+            target.map(|to| (actor, to, if is_connection(to) { Action::Send } else { Action::Write })),
+        ];
+        for (from, to, action) in flows.into_iter().flatten() {
+            let edge = self.edge(event, from, to, action);
+            let (first, delay_us) = (edge.first.saturating_sub(delay as i64), (delay / 1000) as u32);
+            self.objects.graph.add_edge(Edge { first, delay_us, ..edge });
+        }
         Some(())
     }
 
@@ -249,8 +268,10 @@ impl Flows {
     #[inline]
     fn input(&mut self, event: &Event, actor: NodeId, action: Action) -> Option<()> {
         let source = self.objects.end(event, 0, false)?;
-        let is_received = action == Action::Read && self.objects.graph.node(source).kind == NodeKind::Connection;
-        self.link(event, source, actor, if is_received { Action::Receive } else { action });
+        // What others write to a shared mapping arrives with no event.
+        let is_shared = event.name == "mmap" && event.details.number("flags")? & i64::from(libc::MAP_SHARED) != 0;
+        let edge = self.edge(event, source, actor, action);
+        self.objects.graph.add_edge(if is_shared { Edge { last: i64::MAX, ..edge } } else { edge });
         Some(())
     }
 
@@ -313,12 +334,9 @@ impl Reader for Flows {
             self.keep_time(run, event);
             self.take_event(event);
         }
-        let graph = &self.objects.graph;
-        match graph.edges.len().max(graph.nodes.len()) < MAX_EDGES - 8 {
-            true => Ok(()),
-            false => Err(io::Error::other(format!(
-                "the log has more than {MAX_EDGES} flows; trace a part of it, with --host, --since or --until"
-            ))),
+        match self.objects.graph.is_full() {
+            false => Ok(()),
+            true => Err(io::Error::other("the log has too many flows; trace a part, with --host, --since or --until")),
         }
     }
 }

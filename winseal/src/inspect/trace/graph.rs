@@ -11,8 +11,11 @@ use serde::Serialize;
 
 use crate::inspect::RunIdentity;
 
-/// With their nodes, up to about 2 GiB.
-pub const MAX_EDGES: usize = 20_000_000;
+const MAX_BYTES: usize = 2 << 30;
+const MAX_EDGES: usize = 20_000_000;
+/// With its entries in the tables that find it.
+const BYTES_A_NODE: usize = 200;
+const BYTES_A_STRETCH: usize = 1000;
 const RECENT_EDGES: usize = 1 << 18;
 /// After so many edges between two nodes, each further one may cover twice the time of the last.
 const EXACT_EDGES: u8 = 8;
@@ -25,6 +28,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     pub edges: Vec<Edge>,
     pub stretches: Vec<Stretch>,
+    /// Of the names and commands that nodes were given.
+    pub text_bytes: usize,
     /// By a hash of its ends and its action, the latest edge.
     recent: Vec<u32>,
     hasher: RandomState,
@@ -134,6 +139,7 @@ impl Default for Graph {
             nodes,
             edges,
             stretches: Vec::new(),
+            text_bytes: 0,
             recent: vec![u32::MAX; RECENT_EDGES],
             hasher: RandomState::default(),
         }
@@ -143,6 +149,7 @@ impl Default for Graph {
 impl Graph {
     pub fn add_node(&mut self, kind: NodeKind, name: Rc<str>) -> NodeId {
         let stretch = self.stretches.len() as u32 - 1;
+        self.text_bytes += name.len();
         let (is_deleted, has_links, is_unopened) = Default::default();
         self.nodes.push(Node {
             kind,
@@ -155,6 +162,13 @@ impl Graph {
             is_unopened,
         });
         self.nodes.len() as NodeId - 1
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        let others = self.nodes.len() * BYTES_A_NODE + self.stretches.len() * BYTES_A_STRETCH + self.text_bytes;
+        // One event adds fewer than a hundred.
+        self.edges.len() + 100 > MAX_EDGES || self.edges.len() * size_of::<Edge>() + others > MAX_BYTES
     }
 
     pub fn node(&mut self, id: NodeId) -> &mut Node {

@@ -110,8 +110,9 @@ impl Objects {
         if matches!(&self.target, Target::Path(wanted) if **wanted == *path) && self.starts.last() != Some(&node) {
             self.starts.push(node);
         }
-        let node = self.graph.node(node);
+        let node = &mut self.graph.nodes[node as usize];
         if node.name != path {
+            self.graph.text_bytes += path.len();
             let former = std::mem::replace(&mut node.name, path);
             node.facts.get_or_insert_default().former_name.get_or_insert(former);
         }

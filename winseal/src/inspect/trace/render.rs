@@ -8,9 +8,9 @@ use serde_json::json;
 
 use crate::inspect::family::Outline;
 use crate::inspect::print::to_safe_json;
+use crate::inspect::report::Report;
 use crate::inspect::trace::graph::{Action, Edge, Node, NodeId, NodeKind};
 use crate::inspect::trace::{Direction, Trace};
-use crate::proto::finding::Verdict;
 use crate::proto::text::{printable, rfc3339, time_to_the_millisecond};
 
 const MAX_DOT_LABEL_CHARS: usize = 90;
@@ -45,12 +45,13 @@ pub fn text(trace: &Trace, output: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-pub fn json(trace: &Trace, verdict: Verdict, output: &mut impl Write) -> io::Result<()> {
+pub fn json(trace: &Trace, report: &Report, output: &mut impl Write) -> io::Result<()> {
     let direction = if trace.direction == Direction::Back { "back" } else { "forward" };
     write!(
         output,
-        r#"{{"verdict":"{}","direction":"{direction}","folded":{},"nodes":["#,
-        verdict.name(),
+        r#"{{"verdict":"{}","verified":{},"direction":"{direction}","folded":{},"nodes":["#,
+        report.verdict.name(),
+        !report.has_unverified_runs,
         trace.folded
     )?;
     for (position, id) in trace.node_ids().into_iter().enumerate() {

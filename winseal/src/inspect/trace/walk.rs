@@ -50,7 +50,7 @@ impl Direction {
 }
 
 impl Trace {
-    /// Each node is followed once, from the latest time at which it can still matter.
+    /// Each node is followed from the latest time at which it can still matter.
     pub(super) fn walk(graph: Graph, mut starts: Vec<NodeId>, direction: Direction, limits: &Limits) -> Self {
         starts.sort_unstable();
         starts.dedup();
@@ -59,15 +59,25 @@ impl Trace {
         order.sort_unstable_by_key(|position| (near(position), *position));
 
         let (mut steps, mut reached_from, mut folded) = (HashMap::default(), HashMap::default(), HashSet::default());
+        let mut nearest = HashMap::default();
         // Of two ways with the same time, the shorter is taken.
         let mut pending: BinaryHeap<_> = starts.iter().map(|start| (i64::MAX, !0u32, *start, *start)).collect();
         while let Some((bound, nearness, node, from)) = pending.pop() {
-            if reached_from.contains_key(&node) {
+            // With a depth, a shorter way can lead further although its time is worse.
+            let known = nearest.get(&node).copied();
+            if known.is_some_and(|known| limits.depth.is_none() || known >= nearness) {
                 continue;
             }
-            reached_from.insert(node, from);
-            let is_stop =
-                |node: &Node| node.kind == NodeKind::Device || limits.stops.iter().any(|stop| stop.matches(&node.name));
+            nearest.insert(node, nearness);
+            if !steps.contains_key(&node) {
+                reached_from.insert(node, from);
+            }
+            let is_stop = |node: &Node| {
+                // A name below /proc or /sys can be an ordinary file's, in a mount namespace.
+                let is_dead_end =
+                    node.kind == NodeKind::Device && (!limits.with_background || node.name.starts_with("/dev/"));
+                is_dead_end || limits.stops.iter().any(|stop| stop.matches(&node.name))
+            };
             if node != from && (limits.depth == Some(!nearness) || is_stop(&graph.nodes[node as usize])) {
                 continue;
             }
@@ -92,7 +102,8 @@ impl Trace {
                 taken.extend(listed.insert((far, edge.action)).then_some(*edge));
             }
             taken.sort_by_key(|edge| graph.time_of(edge));
-            steps.insert(node, taken);
+            // The first time had the best bound, and so every edge of the later ones.
+            steps.entry(node).or_insert(taken);
         }
         Self { graph, direction, starts, steps, reached_from, folded: folded.len() }
     }
@@ -105,7 +116,9 @@ fn is_background(node: &Node, direction: Direction) -> bool {
             node.last_input.is_none() && BACKGROUND.split_whitespace().any(|start| node.name.starts_with(start))
         }
         // glibc tries this one at each look-up.
-        NodeKind::Connection => node.name.ends_with("/nscd/socket"),
+        NodeKind::Connection => {
+            [" /var/run/nscd/socket", " /run/nscd/socket"].iter().any(|end| node.name.ends_with(end))
+        }
         NodeKind::Process | NodeKind::Pipe | NodeKind::Location => false,
     }
 }

@@ -1,12 +1,14 @@
 //! Tells the kernel on which file systems execs are to be held.
 
 use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use nix::errno::Errno;
 use nix::sys::fanotify::{EventFFlags, Fanotify, InitFlags, MarkFlags, MaskFlags};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags, open};
 
 use crate::kernel::Error;
 use crate::kernel::cgroup::mounts;
@@ -29,12 +31,12 @@ pub(super) fn start(paths: &[PathBuf]) -> Result<Arc<Fanotify>, Error> {
     }
     if paths.is_empty() {
         let table = File::open("/proc/self/mounts").map_err(Error::during("read the table of mounts"))?;
+        let group = Arc::downgrade(&group);
         if mark_all(&group) == 0 {
             return Err(Error::Holding(
                 "no file system can be marked; it needs CONFIG_FANOTIFY_ACCESS_PERMISSIONS".to_owned(),
             ));
         }
-        let group = Arc::downgrade(&group);
         std::thread::Builder::new()
             .name("mounts".into())
             .spawn(move || follow(&table, &group))
@@ -63,16 +65,19 @@ fn mark(group: &Fanotify, path: &Path) -> nix::Result<()> {
 }
 
 /// Returns how many it marked.
-fn mark_all(group: &Fanotify) -> usize {
+fn mark_all(group: &Weak<Fanotify>) -> usize {
     // Of several at one place, only the last can be reached.
     let visible: std::collections::HashMap<PathBuf, String> = mounts().into_iter().collect();
     let local = visible.iter().filter(|(_, kind)| LOCAL_TYPES.split(' ').any(|local| local == *kind));
-    local.filter(|(folder, _)| mark(group, folder).is_ok()).count()
+    // A look-up can hang, as below a dead NFS mount, and must not keep the group alive meanwhile.
+    let found = local.filter_map(|(folder, _)| open(folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok());
+    let by_link = |folder: &OwnedFd| PathBuf::from(format!("/proc/thread-self/fd/{}", folder.as_raw_fd()));
+    found.filter(|folder| group.upgrade().is_some_and(|group| mark(&group, &by_link(folder)).is_ok())).count()
 }
 
-fn follow(table: &File, group: &Weak<Fanotify>) -> Option<()> {
-    loop {
+fn follow(table: &File, group: &Weak<Fanotify>) {
+    while group.strong_count() > 0 {
         poll(&mut [PollFd::new(table, PollFlags::PRI)], None).ok();
-        mark_all(&*group.upgrade()?);
+        mark_all(group);
     }
 }

@@ -1,6 +1,8 @@
 //! Whether a process is among those that are recorded. Only their execs are held and noted.
 
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -36,9 +38,9 @@ impl Scope {
                 })
             }
             Self::Cgroups { mount, rules } => {
-                let table = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-                let own = table.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-                let ids: Vec<u64> = Path::new(own)
+                let table = std::fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+                let own = table.split(|byte| *byte == b'\n').find_map(|line| line.strip_prefix(b"0::/"));
+                let ids: Vec<u64> = Path::new(OsStr::from_bytes(own.unwrap_or_default()))
                     .ancestors()
                     .filter_map(|group| Some(mount.join(group).metadata().ok()?.ino()))
                     .collect();
