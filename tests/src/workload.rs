@@ -68,7 +68,7 @@ integer_words!(i32, u32, i64, u64, usize);
 impl Word for &CStr {
     fn word(&self) -> u64 {
         // A probe cannot read a page that nobody has touched, and a refused call does not touch it.
-        std::hint::black_box(std::hint::black_box(self).to_owned());
+        std::hint::black_box(CString::from(std::hint::black_box(*self)));
         self.as_ptr() as u64
     }
 }

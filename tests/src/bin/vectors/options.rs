@@ -40,7 +40,7 @@ fn lanes(vectors: &mut Vectors) {
     let without_lane = |author: &mut Author| author.run.retain(|record| record.header.lane != 2);
     vectors.add("lane-dropped", &changed(&closed, &without_lane), "tampered", &["missing", "unclosed"]);
     let moved = |author: &mut Author| author.run.record_at((1, 2)).header.lane = 2;
-    vectors.add("record-in-another-lane", &changed(&closed, &moved), "tampered", &["bad_tag", "missing"]);
+    vectors.add("record-moved-between-lanes", &changed(&closed, &moved), "tampered", &["bad_tag", "missing"]);
     vectors.add("lanes-unclosed", &folder_of(&[&running]), "incomplete", &["unclosed"]);
     vectors.expect(&format!("lanes-unclosed {LIVE}"), "intact", &[]);
     let expired = changed(&closed, &|author| drop(author.run.segments.remove(0)));

@@ -10,7 +10,7 @@ use crate::inspect::trace::graph::{Action, Edge, Graph, Node, NodeId, NodeKind};
 /// What nearly every program reads. Such a file is left out, unless something in the log changed it.
 const BACKGROUND: &str = "/usr/ /lib/ /lib32/ /lib64/ /bin/ /sbin/ /nix/store/ /etc/ld.so. /etc/nsswitch.conf /etc/host.conf \
     /etc/hosts /etc/resolv.conf /etc/gai.conf /etc/services /etc/protocols /etc/passwd /etc/group /etc/localtime /etc/locale. \
-    /etc/ssl/certs/ /etc/ssl/openssl.cnf /etc/pki/ca-trust/ /etc/selinux/ /etc/terminfo/";
+    /etc/ssl/certs/ /etc/ssl/openssl.cnf /etc/gnutls/ /etc/pki/ca-trust/ /etc/selinux/ /etc/terminfo/";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
