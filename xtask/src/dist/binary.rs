@@ -36,6 +36,8 @@ pub fn build(out: &Path) -> Result<PathBuf> {
         .env("CARGO_TARGET_DIR", &work)
         .env("CARGO_ENCODED_RUSTFLAGS", ["-Ctarget-feature=+crt-static", &remap].join("\x1f"))
         .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
+        // Each unit has its own copy of what is inlined, which comes to megabytes.
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
         .run()?;
 
     let program = work.join("bin/winseal");
