@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::dist::image::Image;
 use crate::shell::{CommandExt, command, require_root, target_dir};
-use crate::tools::{HELM, cache_dir, conda_program, debian_packages};
+use crate::tools::{HELM, cache_dir, conda_program, debian_packages, unpacked_debian_package};
 use crate::vm::kernel::{self, Kernel};
 use crate::vm::{AMD64, TIME_LIMIT};
 use crate::{dist, rig};
@@ -16,14 +16,13 @@ const GUEST_PACKAGES: &str = "bpftool,containerd,containernetworking-plugins,dbu
     openssh-server,procps,runc,systemd-sysv";
 /// Raise it with any change to the disk.
 const DISK_VERSION: u32 = 1;
-const HOST_PROGRAMS: [(&str, &str); 7] = [
+const HOST_PROGRAMS: [(&str, &str); 6] = [
     ("etcd=3", "etcd"),
     ("kubernetes-client=1.34", "kubectl"),
     ("kubernetes-server=1.34", "kube-apiserver"),
     ("kubernetes-server=1.34", "kube-controller-manager"),
     ("kubernetes-server=1.34", "kube-scheduler"),
     (HELM, "helm"),
-    ("prometheus=2", "promtool"),
 ];
 const GUEST_PROGRAMS: [(&str, &str); 2] = [("kubernetes-node=1.34", "kubelet"), ("coredns=1", "coredns")];
 
@@ -40,6 +39,7 @@ pub fn run(names: &[&str]) -> Result<()> {
     fs::create_dir_all(&kit)?;
     let busybox = downloads.userland.join("bin/busybox");
     let mut links = vec![("disk", disk(kernel)?), ("kernel", kernel.image.clone()), ("dist", dist::folder())];
+    links.push(("promtool", unpacked_debian_package("prometheus")?.join("usr/bin/promtool")));
     for (package, program) in HOST_PROGRAMS {
         links.push((program, conda_program(package, program)?));
     }
