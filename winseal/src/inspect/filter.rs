@@ -47,18 +47,16 @@ pub enum ProcessName {
 
 /// A glob that also covers what is below a matching folder. Without a leading slash it may start at any folder.
 #[derive(Clone, Debug)]
-pub struct PathPattern(Vec<Pattern>);
+pub struct PathPattern {
+    forms: Vec<Pattern>,
+    /// Every match contains it, and looking for it is far quicker than matching.
+    literal: String,
+}
 
 impl Filter {
     /// What can be told without a syscall's details, and before its container is named.
     #[inline]
     pub fn may_match(&mut self, event: &Event) -> bool {
-        let is_plain_match = |file: &Rc<File>| {
-            *file.is_selected.get_or_init(|| {
-                self.has_place([&*file.path].into_iter(), file.remote.as_deref().into_iter())
-                    && (self.labels.is_empty() || !file.watches.is_empty())
-            })
-        };
         (self.with_internal || !event.is_internal)
             && self.period.contains(event.time)
             && any(&self.events, |name| *name == event.name)
@@ -66,7 +64,7 @@ impl Filter {
             && any(&self.classes, |class| Some(*class) == event.class)
             && any(&self.pids, |pid| event.has_actor && *pid == event.header.pid)
             && (!self.only_failed || event.has_failed() || event.name == "auth")
-            && (!self.names_places() || !event.is_plain() || event.files[0].as_ref().is_some_and(is_plain_match))
+            && self.may_have_place(event)
             && (!self.names_processes() || event.process.as_ref().is_some_and(|process| self.may_have_process(process)))
     }
 
@@ -75,18 +73,16 @@ impl Filter {
         let details = &event.details;
         let texts = |names: &'static [&str]| names.iter().filter_map(|name| details.text(name));
         let labels = || details.text("label").into_iter().chain(details.texts("labels"));
-        self.has_place(
-            texts(&["path", "new_path", "filename", "location"]),
-            texts(&["remote", "new_remote"]).chain(details.texts("remotes")),
-        ) && any(&self.labels, |wanted| labels().any(|label| label == wanted))
+        let (mut paths, remotes) =
+            (texts(&["path", "new_path", "filename", "location"]), texts(&["remote", "new_remote"]));
+        (self.paths.is_empty() || paths.any(|path| self.has_path(path)))
+            && (self.remotes.is_empty()
+                || remotes.chain(details.texts("remotes")).any(|remote| self.has_remote(remote)))
+            && any(&self.labels, |wanted| labels().any(|label| label == wanted))
             && (!self.only_failed
                 || event.has_failed()
                 || details.text("result").is_some_and(|result| result.starts_with("failed")))
             && (!self.names_containers() || event.process.as_ref().is_some_and(|process| self.has_container(process)))
-    }
-
-    fn names_places(&self) -> bool {
-        self.paths.len() + self.remotes.len() + self.labels.len() > 0
     }
 
     fn names_containers(&self) -> bool {
@@ -98,14 +94,24 @@ impl Filter {
             || self.names_containers()
     }
 
-    fn has_place<'a>(
-        &self,
-        mut paths: impl Iterator<Item = &'a str>,
-        mut remotes: impl Iterator<Item = &'a str>,
-    ) -> bool {
-        (self.paths.is_empty() || paths.any(|path| self.paths.iter().any(|pattern| pattern.matches(path))))
-            && (self.remotes.is_empty()
-                || remotes.any(|remote| self.remotes.iter().any(|pattern| pattern.matches(remote))))
+    #[inline]
+    fn may_have_place(&self, event: &Event) -> bool {
+        let files = || event.files.iter().flatten();
+        let has_path = |file: &Rc<File>| *file.is_selected.get_or_init(|| self.has_path(&file.path));
+        let has_remote = |file: &Rc<File>| {
+            file.remote.as_ref().is_some_and(|remote| *file.is_remote_selected.get_or_init(|| self.has_remote(remote)))
+        };
+        (self.paths.is_empty() || event.has_other_paths || files().any(has_path))
+            && (self.remotes.is_empty() || event.has_other_addresses || files().any(has_remote))
+            && (self.labels.is_empty() || event.has_other_paths || files().any(|file| !file.watches.is_empty()))
+    }
+
+    fn has_path(&self, path: &str) -> bool {
+        self.paths.iter().any(|pattern| pattern.matches(path))
+    }
+
+    fn has_remote(&self, address: &str) -> bool {
+        self.remotes.iter().any(|pattern| pattern.matches(address))
     }
 
     fn may_have_process(&mut self, process: &Process) -> bool {
@@ -172,7 +178,7 @@ impl FromStr for ProcessName {
 
 impl PathPattern {
     pub fn matches(&self, path: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.matches(path))
+        path.contains(&self.literal) && self.forms.iter().any(|form| form.matches(path))
     }
 }
 
@@ -184,7 +190,32 @@ impl FromStr for PathPattern {
         let anchored = if text.starts_with(['/', '*']) { own.to_owned() } else { format!("*/{own}") };
         // The last is for a name with brackets in it, such as a pipe's.
         let forms = [format!("{anchored}/*"), anchored, Pattern::escape(text)];
-        let patterns = forms.iter().map(|form| Pattern::new(form)).collect::<Result<_, _>>();
-        patterns.map(Self).map_err(|error| format!("{}; write a literal [ as [[]", error.msg))
+        let forms = forms.iter().map(|form| Pattern::new(form)).collect::<Result<_, _>>();
+        let forms = forms.map_err(|error| format!("{}; write a literal [ as [[]", error.msg))?;
+        let literals = text.split('[').take(1).flat_map(|start| start.split(['*', '?']));
+        let literal = literals.map(|literal| literal.trim_matches('/')).max_by_key(|literal| literal.len());
+        Ok(Self { forms, literal: literal.unwrap_or_default().to_owned() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quick_test_turns_down_nothing_that_the_globs_match() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut pick = |pieces: &[&str]| -> String {
+            (0..random.usize(..6)).map(|_| pieces[random.usize(..pieces.len())]).collect()
+        };
+        let mut hits = 0;
+        for _ in 0..20_000 {
+            let (glob, path) =
+                (pick(&["a", "b", "/", "*", "?", "**/", "[ab]", "[!a]"]), pick(&["a", "b", "/", "[ab]"]));
+            let Ok(pattern) = glob.parse::<PathPattern>() else { continue };
+            assert_eq!(pattern.matches(&path), pattern.forms.iter().any(|form| form.matches(&path)), "{glob} {path}");
+            hits += u32::from(pattern.matches(&path));
+        }
+        assert!(hits > 500, "{hits}");
     }
 }

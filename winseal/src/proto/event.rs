@@ -8,6 +8,16 @@ use winseal_common::record::{OUTCOME_BYTES, Outcome};
 use crate::proto::bytes::Reader;
 use crate::proto::text::escape;
 
+/// By id. Looking one up costs less than the jump of a `match`, which is seldom predicted.
+static FIELDS: [Option<Field>; 256] = {
+    let (mut fields, mut id) = ([None; 256], 0);
+    while id < fields.len() {
+        fields[id] = Field::from_id(id as u8);
+        id += 1;
+    }
+    fields
+};
+
 /// Splits a body. `None` if it is too short to be an event's.
 pub fn parse_body(body: &[u8]) -> Option<(Outcome, Fields<'_>)> {
     let (outcome, fields) = body.split_at_checked(OUTCOME_BYTES)?;
@@ -28,13 +38,14 @@ pub struct FieldValue<'a> {
 impl<'a> Iterator for Fields<'a> {
     type Item = FieldValue<'a>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         loop {
             let mut reader = Reader(self.0);
             let (id, marks, len) = (reader.u8().ok()?, reader.u8().ok()?, reader.u16().ok()?);
             let bytes = reader.take(len.into()).ok()?;
             self.0 = reader.0;
-            if let Some(field) = Field::from_id(id) {
+            if let Some(field) = FIELDS[usize::from(id)] {
                 return Some(FieldValue { field, marks, bytes });
             }
         }

@@ -55,6 +55,9 @@ pub struct Event {
     pub ret: i64,
     /// Those that the kernel resolved. Of two, the second is the destination.
     pub files: [Option<Rc<File>>; 2],
+    /// Whether its details may have a path, or an address, that `files` do not.
+    pub has_other_paths: bool,
+    pub has_other_addresses: bool,
     /// For a syscall, empty unless the reader asked for them.
     pub details: Details,
 }

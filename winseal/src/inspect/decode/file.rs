@@ -65,8 +65,9 @@ pub struct File {
     pub remote: Option<Rc<str>>,
     /// The marks of the watches on it.
     pub watches: Vec<u16>,
-    /// What a filter made of it, since many events share it.
+    /// What a filter made of its path, since many events share it.
     pub is_selected: OnceCell<bool>,
+    pub is_remote_selected: OnceCell<bool>,
     marks: u8,
     is_stream: bool,
     device_text: OnceCell<Rc<str>>,
@@ -146,6 +147,7 @@ impl File {
             remote: address(Field::Remote),
             watches: fields.filter(|value| value.field == Field::Watch).map(|mark| mark.number() as u16).collect(),
             is_selected: OnceCell::new(),
+            is_remote_selected: OnceCell::new(),
             marks,
             is_stream: fields
                 .number(Field::SocketType)

@@ -97,6 +97,13 @@ impl Decoder {
             }
         }
         event.time = (header.time as i64).wrapping_add(self.clock_offset);
+        event.has_other_addresses = postponed.is_none_or(|(_, fields)| fields.get(Field::Address).is_some());
+        event.has_other_paths = postponed.is_none_or(|(sides, fields)| {
+            let is_only_named = |side: usize| {
+                event.files[side].is_none() && sides[side].is_some_and(|(_, fields)| fields.get(Field::Name).is_some())
+            };
+            !event.is_plain() && (is_only_named(0) || is_only_named(1) || fields.get(Field::Filename).is_some())
+        });
         match (ask(&self.run, &event), postponed) {
             (Interest::None, _) => return None,
             (Interest::Details, Some((sides, fields))) => self.describe(&mut event, sides, fields),

@@ -1,5 +1,6 @@
 //! Who an event's thread is, from the contexts that the probes sealed.
 
+use std::any::Any;
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -29,9 +30,8 @@ const NAMESPACES: [Field; 7] =
 /// A thread as one context describes it.
 pub struct Process {
     pub details: Details,
-    /// The details as a printer has formatted them, since many events share them.
-    pub formatted: OnceCell<Vec<u8>>,
-    /// What a filter made of them, for the same reason.
+    formatted: OnceCell<Box<dyn Any>>,
+    /// What a filter made of the details, since many events share them.
     pub is_selected: OnceCell<bool>,
     pub node: Rc<Node>,
     pub(super) container: Option<Rc<Container>>,
@@ -43,6 +43,12 @@ impl Process {
     fn new(details: Details, node: Rc<Node>, container: Option<Rc<Container>>, last_time: u64) -> Rc<Self> {
         let (formatted, is_selected) = Default::default();
         Rc::new(Self { details, formatted, is_selected, node, container, last_time: last_time.into() })
+    }
+
+    /// The details as the one printer of this log needs them, made once for all the thread's events.
+    pub fn formatted<T: 'static>(&self, format: impl FnOnce(&Details) -> T) -> &T {
+        let formatted = self.formatted.get_or_init(|| Box::new(format(&self.details)));
+        formatted.downcast_ref().expect("a log is printed in one format")
     }
 
     /// `None` outside a container, and until the log has named it.

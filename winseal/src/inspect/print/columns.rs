@@ -3,10 +3,11 @@
 use std::sync::LazyLock;
 
 use foldhash::HashMap;
-use serde_json::{Map, json};
+use serde_json::json;
 
 use crate::inspect::RunIdentity;
-use crate::inspect::decode::{Datum, Event};
+use crate::inspect::decode::{Datum, Details, Event};
+use crate::inspect::print::json::{enclose, push_member};
 use crate::inspect::print::names::error_of;
 use crate::inspect::print::to_safe_json;
 use crate::inspect::report::FindingReport;
@@ -45,6 +46,12 @@ pub static COLUMNS: LazyLock<Vec<(&str, Type)>> =
 static POSITIONS: LazyLock<HashMap<&str, usize>> =
     LazyLock::new(|| COLUMNS.iter().enumerate().map(|(position, (name, _))| (*name, position)).collect());
 
+/// Values by their columns. What has no column of its own goes into `more`, as a JSON object.
+struct Cells {
+    placed: Vec<(usize, Datum)>,
+    more: Vec<u8>,
+}
+
 pub fn row(run: &RunIdentity, event: &Event) -> Vec<Datum> {
     let header = event.header;
     let own = [
@@ -61,8 +68,9 @@ pub fn row(run: &RunIdentity, event: &Event) -> Vec<Datum> {
         ("received", event.received.into()),
         ("verified", event.is_verified.into()),
     ];
-    let details = event.details.iter().chain(event.of_process().iter());
-    arrange(details.map(|(name, value)| (name, value.clone())).chain(own))
+    let of_process = |details: &Details| Cells::of(details.iter());
+    let shared = event.process.as_ref().map(|process| process.formatted(of_process));
+    Cells::of(event.details.iter().chain(own.iter().map(|(name, value)| (*name, value)))).into_row(shared)
 }
 
 pub fn finding_row(finding: &FindingReport) -> Vec<Datum> {
@@ -74,19 +82,34 @@ pub fn finding_row(finding: &FindingReport) -> Vec<Datum> {
         ("run", finding.run.into()),
         ("finding", json!(finding).into()),
     ];
-    arrange(own.into_iter())
+    Cells::of(own.iter().map(|(name, value)| (*name, value))).into_row(None)
 }
 
-/// What has no column of its own goes into `more`, as a JSON object.
-fn arrange(values: impl Iterator<Item = (&'static str, Datum)>) -> Vec<Datum> {
-    let (mut row, mut more) = (vec![Datum::Null; COLUMNS.len()], Map::new());
-    for (name, value) in values {
-        match (POSITIONS.get(name), value) {
-            (Some(position), json @ (Datum::Tree(_) | Datum::Json(_))) => row[*position] = to_safe_json(&json).into(),
-            (Some(position), value) => row[*position] = value,
-            (None, value) => drop(more.insert(name.to_owned(), json!(value))),
+impl Cells {
+    fn of<'a>(values: impl Iterator<Item = (&'static str, &'a Datum)>) -> Self {
+        let mut cells = Self { placed: Vec::with_capacity(values.size_hint().0), more: Vec::new() };
+        for (name, value) in values {
+            match (POSITIONS.get(name), value) {
+                (Some(position), Datum::Tree(_) | Datum::Json(_)) => {
+                    cells.placed.push((*position, to_safe_json(value).into()))
+                }
+                (Some(position), _) => cells.placed.push((*position, value.clone())),
+                (None, _) => push_member(&mut cells.more, name, value),
+            }
         }
+        cells
     }
-    row[POSITIONS["more"]] = (!more.is_empty()).then(|| to_safe_json(&more)).into();
-    row
+
+    fn into_row(mut self, shared: Option<&Self>) -> Vec<Datum> {
+        let mut row: Vec<Datum> = std::iter::repeat_with(Datum::default).take(COLUMNS.len()).collect();
+        if let Some(shared) = shared {
+            shared.placed.iter().for_each(|(position, value)| row[*position] = value.clone());
+            self.more.extend_from_slice(&shared.more);
+        }
+        self.placed.into_iter().for_each(|(position, value)| row[position] = value);
+        if enclose(&mut self.more, 0) {
+            row[POSITIONS["more"]] = String::from_utf8(self.more).expect("JSON is UTF-8").into();
+        }
+        row
+    }
 }

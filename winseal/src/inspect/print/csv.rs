@@ -2,7 +2,7 @@
 
 use crate::inspect::decode::Datum;
 use crate::inspect::print::columns::{COLUMNS, Type};
-use crate::inspect::print::to_safe_json;
+use crate::inspect::print::json::{push_value, to_safe_json};
 use crate::proto::text::{printable, rfc3339};
 
 /// With the full-width forms, which some spreadsheets take too.
@@ -12,23 +12,45 @@ pub fn header() -> String {
     COLUMNS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(",") + "\n"
 }
 
-pub fn line(row: &[Datum]) -> String {
-    let cell = |(value, (_, kind)): (&Datum, &(&str, Type))| match (value, value.as_str(), kind) {
-        (Datum::Null, ..) => String::new(),
-        (_, Some(text), _) => text_cell(text),
-        (Datum::Signed(time), _, Type::Time) => rfc3339(*time),
-        (Datum::List(_), ..) => text_cell(&to_safe_json(value)),
-        _ => to_safe_json(value),
-    };
-    row.iter().zip(COLUMNS.iter()).map(cell).collect::<Vec<_>>().join(",")
+pub fn write(line: &mut Vec<u8>, row: &[Datum]) {
+    let mut digits = itoa::Buffer::new();
+    for (value, (_, kind)) in row.iter().zip(COLUMNS.iter()) {
+        match (value, value.as_str(), kind) {
+            (Datum::Null, ..) => {}
+            (_, Some(text), _) => push_text(line, text),
+            (Datum::Signed(time), _, Type::Time) => line.extend_from_slice(rfc3339(*time).as_bytes()),
+            (Datum::Signed(number), ..) => line.extend_from_slice(digits.format(*number).as_bytes()),
+            (Datum::Unsigned(number), ..) => line.extend_from_slice(digits.format(*number).as_bytes()),
+            (Datum::List(_), ..) => push_text(line, &to_safe_json(value)),
+            _ => push_value(line, value),
+        }
+        line.push(b',');
+    }
+    line.pop();
+}
+
+fn push_text(line: &mut Vec<u8>, text: &str) {
+    let is_harmless = text.starts_with(|first: char| first.is_ascii_alphanumeric() || "/{".contains(first))
+        && text.bytes().fold(true, |all, byte| all & (b' '..0x7f).contains(&byte) & (byte != b';'));
+    let text = if is_harmless { text } else { &defused(text) };
+    if !text.bytes().fold(false, |any, byte| any | matches!(byte, b',' | b';' | b'"' | b' ')) {
+        return line.extend_from_slice(text.as_bytes());
+    }
+    line.push(b'"');
+    for byte in text.bytes() {
+        if byte == b'"' {
+            line.push(byte);
+        }
+        line.push(byte);
+    }
+    line.push(b'"');
 }
 
 /// An apostrophe makes a cell text. Where lists are written with semicolons, each of those may start a cell too.
-fn text_cell(text: &str) -> String {
-    let defused = |piece: &str| {
+fn defused(text: &str) -> String {
+    let defuse = |piece: &str| {
         let start = piece.trim_start_matches(|letter: char| letter.is_whitespace() || letter == '"');
         format!("{}{piece}", if start.starts_with(FORMULA_STARTS) || piece.starts_with('\'') { "'" } else { "" })
     };
-    let text: String = printable(text).split_inclusive(';').map(defused).collect();
-    if text.contains([',', ';', '"', ' ']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
+    printable(text).split_inclusive(';').map(defuse).collect()
 }

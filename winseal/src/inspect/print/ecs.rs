@@ -2,108 +2,227 @@
 
 use std::net::SocketAddr;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use winseal_common::calls::Class;
 use winseal_common::rules::rule;
 
 use crate::inspect::RunIdentity;
-use crate::inspect::decode::{Datum, Event};
+use crate::inspect::decode::{Datum, Details, Event};
+use crate::inspect::print::json::{Clock, after_name, enclose, push_member, push_text_member, push_value};
 use crate::inspect::print::names::error_of;
 use crate::inspect::print::to_safe_json;
 use crate::inspect::report::FindingReport;
 use crate::proto::text::rfc3339;
 
 const VERSION: &str = "8.11.0";
+const MODULE: &str = "winseal";
+const DATASET: &str = "winseal.audit";
 
-pub fn line(run: &RunIdentity, event: &Event) -> String {
-    let (header, (category, kind)) = (event.header, classify(event));
-    let mut document = start(&rfc3339(event.time), &run.id_of(header.lane, header.seq), "event", event.name);
-    let mut set = |path: &str, value: Value| set(&mut document, path, value);
-    set("host.name", json!(run.host));
-    set("event.sequence", header.seq.into());
-    set("event.created", json!(event.received.map(rfc3339)));
-    set("event.category", json!([category]));
-    set("event.type", json!([kind]));
-    set("event.outcome", json!(outcome(event)));
-    set("error.code", json!(error_of(event.ret).filter(|_| event.has_failed()).map(|(name, _)| name)));
-    set("winseal", json!({"run": run.run, "lane": header.lane, "verified": event.is_verified}));
-    if event.has_actor {
-        set("process", json!({"pid": header.pid, "thread": {"id": header.tid}}));
+/// The objects of a document.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum In {
+    Top,
+    Ecs,
+    Event,
+    Host,
+    Error,
+    Process,
+    Parent,
+    Thread,
+    User,
+    EffectiveUser,
+    TargetUser,
+    Group,
+    File,
+    Source,
+    Destination,
+    Container,
+    Orchestrator,
+    Resource,
+    Winseal,
+}
+
+/// For each object, its members as text.
+#[derive(Default)]
+struct Members([Vec<u8>; In::Winseal as usize + 1]);
+
+#[derive(Default)]
+pub struct Writer {
+    own: Members,
+    time: Clock,
+    received: Clock,
+}
+
+impl Writer {
+    pub fn write(&mut self, line: &mut Vec<u8>, run: &RunIdentity, event: &Event) {
+        let (own, header, (category, kind)) = (&mut self.own, event.header, classify(event));
+        own.0.iter_mut().for_each(Vec::clear);
+        self.time.push(own.of(In::Top), br#","@timestamp":""#, event.time);
+        event.received.iter().for_each(|time| self.received.push(own.of(In::Event), br#","created":""#, *time));
+        let error = error_of(event.ret).filter(|_| event.has_failed()).map(|(name, _)| name);
+        for (object, name, text) in [
+            (In::Ecs, "version", Some(VERSION)),
+            (In::Host, "name", Some(&run.host)),
+            (In::Event, "id", Some(&run.id_of(header.lane, header.seq))),
+            (In::Event, "kind", Some("event")),
+            (In::Event, "action", Some(event.name)),
+            (In::Event, "module", Some(MODULE)),
+            (In::Event, "dataset", Some(DATASET)),
+            (In::Event, "outcome", outcome(event)),
+            (In::Error, "code", error),
+        ] {
+            text.iter().for_each(|text| push_text_member(own.of(object), name, text));
+        }
+        push_value(after_name(own.of(In::Event), "category"), &[category]);
+        push_value(after_name(own.of(In::Event), "type"), &[kind]);
+        own.put(In::Event, "sequence", &{ header.seq }.into());
+        own.put(In::Winseal, "run", &run.run.into());
+        own.put(In::Winseal, "lane", &u16::from(header.lane).into());
+        own.put(In::Winseal, "verified", &event.is_verified.into());
+        if event.has_actor {
+            own.put(In::Process, "pid", &{ header.pid }.into());
+            own.put(In::Thread, "id", &{ header.tid }.into());
+        }
+        own.put_details(event);
+        let shared = event.process.as_ref().map(|process| process.formatted(Members::of_process));
+        own.write(line, In::Top, shared);
     }
-    let peer_began = matches!(event.operation(), "accept" | "accept4");
-    for (name, value) in
-        event.details.iter().chain(event.of_process().iter()).filter(|(_, value)| !matches!(value, Datum::Null))
-    {
-        let is_file = event.details.text("file_type") != Some("socket");
-        match (name, field_for(name)) {
-            ("local" | "remote", _) => {
-                let end = if (name == "remote") == peer_began { "source" } else { "destination" };
-                let inet = value.as_str().and_then(|address| address.parse::<SocketAddr>().ok());
-                let ends = inet.map(|inet| json!({"address": inet.ip(), "ip": inet.ip(), "port": inet.port()}));
-                set(end, ends.unwrap_or_else(|| json!({"address": value})));
-            }
-            ("label", _) => set("tags", event.details.get("labels").map_or_else(|| json!([value]), |all| json!(all))),
-            ("pod", _) => {
-                set("orchestrator.type", json!("kubernetes"));
-                set("orchestrator.resource", json!({"type": "pod", "name": value}));
-            }
-            ("labels", _) => {}
-            // Its members vary in type, which an index would refuse.
-            ("note" | "payload", _) => set(&format!("winseal.{name}"), to_safe_json(value).into()),
-            ("address", _) if event.name == "auth" => set("source.address", json!(value)),
-            (_, Some((field, _))) if field.starts_with("file.") && !is_file => {}
-            (_, Some((field, true))) => set(field, to_safe_json(value).into()),
-            (_, Some((field, false))) => set(field, json!(value)),
-            (_, None) => set(&format!("winseal.{name}"), json!(value)),
+}
+
+impl Members {
+    fn of_process(details: &Details) -> Self {
+        let mut members = Self::default();
+        details.iter().for_each(|(name, value)| members.put_by_name(name, value));
+        members
+    }
+
+    fn of(&mut self, object: In) -> &mut Vec<u8> {
+        &mut self.0[object as usize]
+    }
+
+    fn put(&mut self, object: In, name: &str, value: &Datum) {
+        if !matches!(value, Datum::Null) {
+            push_member(self.of(object), name, value);
         }
     }
-    to_safe_json(&document)
+
+    fn put_details(&mut self, event: &Event) {
+        let is_socket = event.details.text("file_type") == Some("socket");
+        let peer_began = matches!(event.operation(), "accept" | "accept4");
+        for (name, value) in event.details.iter() {
+            match name {
+                "local" | "remote" => {
+                    self.put_address(if (name == "remote") == peer_began { In::Source } else { In::Destination }, value)
+                }
+                "address" if event.name == "auth" => self.put(In::Source, name, value),
+                "label" => {
+                    let labels = event.details.get("labels").map_or(std::slice::from_ref(value), Datum::items);
+                    push_value(after_name(self.of(In::Top), "tags"), &labels);
+                }
+                "labels" => {}
+                "pod" => {
+                    self.put(In::Orchestrator, "type", &"kubernetes".into());
+                    self.put(In::Resource, "type", &"pod".into());
+                    self.put(In::Resource, "name", value);
+                }
+                _ if is_socket && field_for(name).0 == In::File => {}
+                _ => self.put_by_name(name, value),
+            }
+        }
+    }
+
+    fn put_address(&mut self, end: In, address: &Datum) {
+        let Some(inet) = address.as_str().and_then(|address| address.parse::<SocketAddr>().ok()) else {
+            return self.put(end, "address", address);
+        };
+        let ip = inet.ip().to_string();
+        ["address", "ip"].iter().for_each(|name| push_text_member(self.of(end), name, &ip));
+        self.put(end, "port", &inet.port().into());
+    }
+
+    fn put_by_name(&mut self, name: &str, value: &Datum) {
+        match (field_for(name), value) {
+            (_, Datum::Null) => {}
+            ((object, field, true), _) => push_text_member(self.of(object), field, &to_safe_json(value)),
+            ((object, field, false), _) => self.put(object, field, value),
+        }
+    }
+
+    /// Writes an object with those inside it, and says whether it has any members.
+    fn write(&self, line: &mut Vec<u8>, object: In, shared: Option<&Self>) -> bool {
+        let start = line.len();
+        for members in [Some(self), shared].into_iter().flatten() {
+            line.extend_from_slice(&members.0[object as usize]);
+        }
+        for (name, inner) in objects_in(object) {
+            let before = line.len();
+            if !self.write(after_name(line, name), *inner, shared) {
+                line.truncate(before);
+            }
+        }
+        enclose(line, start)
+    }
 }
 
 pub fn finding(finding: &FindingReport) -> String {
     let time = finding.time.clone().unwrap_or_else(|| rfc3339(crate::store::now()));
-    let mut document = start(&time, &finding.id, "alert", "finding");
-    set(&mut document, "host.name", json!(finding.host));
-    set(&mut document, "message", json!(finding.message));
-    set(&mut document, "winseal.finding", json!(finding));
-    to_safe_json(&document)
+    let event = json!({"id": finding.id, "kind": "alert", "action": "finding", "module": MODULE, "dataset": DATASET});
+    to_safe_json(&json!({
+        "@timestamp": time, "ecs": {"version": VERSION}, "event": event, "host": {"name": finding.host},
+        "message": finding.message, "winseal": {"finding": finding},
+    }))
 }
 
-fn start(time: &str, id: &str, kind: &str, action: &str) -> Value {
-    let event = json!({"id": id, "kind": kind, "action": action, "module": "winseal", "dataset": "winseal.audit"});
-    json!({"@timestamp": time, "ecs": {"version": VERSION}, "event": event})
-}
-
-fn set(document: &mut Value, path: &str, value: Value) {
-    if !value.is_null() {
-        *path.split('.').fold(document, |object, name| &mut object[name]) = value;
+fn objects_in(object: In) -> &'static [(&'static str, In)] {
+    match object {
+        In::Top => &[
+            ("ecs", In::Ecs),
+            ("event", In::Event),
+            ("host", In::Host),
+            ("error", In::Error),
+            ("process", In::Process),
+            ("user", In::User),
+            ("group", In::Group),
+            ("file", In::File),
+            ("source", In::Source),
+            ("destination", In::Destination),
+            ("container", In::Container),
+            ("orchestrator", In::Orchestrator),
+            ("winseal", In::Winseal),
+        ],
+        In::Process => &[("parent", In::Parent), ("thread", In::Thread)],
+        In::User => &[("effective", In::EffectiveUser), ("target", In::TargetUser)],
+        In::Orchestrator => &[("resource", In::Resource)],
+        _ => &[],
     }
 }
 
-/// With whether the schema has that number as a string.
-fn field_for(name: &str) -> Option<(&'static str, bool)> {
-    Some(match name {
-        "process" => ("process.entity_id", false),
-        "comm" => ("process.name", false),
-        "exe" => ("process.executable", false),
-        "argv" => ("process.args", false),
-        "cwd" => ("process.working_directory", false),
-        "status" => ("process.exit_code", false),
-        "ppid" => ("process.parent.pid", false),
-        "parent" => ("process.parent.entity_id", false),
-        "uid" => ("user.id", true),
-        "euid" => ("user.effective.id", true),
-        "gid" => ("group.id", true),
-        "account" => ("user.target.name", false),
-        "path" => ("file.path", false),
-        "inode" => ("file.inode", true),
-        "device" => ("file.device", false),
-        "target" => ("file.target_path", false),
-        "container" => ("container.id", false),
-        "container_name" => ("container.name", false),
-        "namespace" => ("orchestrator.namespace", false),
-        _ => return None,
-    })
+/// With whether its JSON must go into a string.
+fn field_for(name: &str) -> (In, &str, bool) {
+    match name {
+        "process" => (In::Process, "entity_id", false),
+        "comm" => (In::Process, "name", false),
+        "exe" => (In::Process, "executable", false),
+        "argv" => (In::Process, "args", false),
+        "cwd" => (In::Process, "working_directory", false),
+        "status" => (In::Process, "exit_code", false),
+        "ppid" => (In::Parent, "pid", false),
+        "parent" => (In::Parent, "entity_id", false),
+        "uid" => (In::User, "id", true),
+        "euid" => (In::EffectiveUser, "id", true),
+        "gid" => (In::Group, "id", true),
+        "account" => (In::TargetUser, "name", false),
+        "path" => (In::File, "path", false),
+        "inode" => (In::File, "inode", true),
+        "device" => (In::File, "device", false),
+        "target" => (In::File, "target_path", false),
+        "container" => (In::Container, "id", false),
+        "container_name" => (In::Container, "name", false),
+        "namespace" => (In::Orchestrator, "namespace", false),
+        // Their members vary in type, which an index would refuse.
+        "note" | "payload" => (In::Winseal, name, true),
+        _ => (In::Winseal, name, false),
+    }
 }
 
 /// `event.category`, and an `event.type` that the schema allows with it.

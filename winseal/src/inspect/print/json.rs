@@ -23,8 +23,9 @@ pub struct Writer {
     received: Clock,
 }
 
+/// Writes a time as a JSON string.
 #[derive(Default)]
-struct Clock {
+pub struct Clock {
     second: Option<i64>,
     text: String,
 }
@@ -53,9 +54,9 @@ impl Writer {
             push_number(line, br#","tid":"#, event.header.tid);
         }
         if let Some(process) = &event.process {
-            line.extend_from_slice(process.formatted.get_or_init(|| {
+            line.extend_from_slice(process.formatted::<Vec<u8>>(|details| {
                 let mut members = Vec::new();
-                push_members(&mut members, &process.details);
+                push_members(&mut members, details);
                 members
             }));
         }
@@ -64,7 +65,8 @@ impl Writer {
 }
 
 impl Clock {
-    fn push(&mut self, line: &mut Vec<u8>, before: &[u8], time: i64) {
+    /// `before` ends with the opening quote.
+    pub fn push(&mut self, line: &mut Vec<u8>, before: &[u8], time: i64) {
         let second = Some(time.div_euclid(SECOND));
         if std::mem::replace(&mut self.second, second) != second {
             self.text = rfc3339(time);
@@ -86,7 +88,7 @@ pub fn finding(finding: &FindingReport) -> String {
 
 pub fn to_safe_json(value: &impl Serialize) -> String {
     let mut bytes = Vec::new();
-    value.serialize(&mut Serializer::with_formatter(&mut bytes, TerminalSafe)).expect("it has only string keys");
+    push_value(&mut bytes, value);
     String::from_utf8(bytes).expect("JSON is UTF-8")
 }
 
@@ -97,27 +99,51 @@ fn push_number(line: &mut Vec<u8>, before: &[u8], number: impl itoa::Integer) {
 }
 
 fn push_members(line: &mut Vec<u8>, details: &Details) {
-    let is_plain = |text: &str| {
-        text.bytes().fold(true, |all, byte| all & (b' '..0x7f).contains(&byte) & (byte != b'"') & (byte != b'\\'))
-    };
-    for (name, value) in details.iter() {
-        line.extend_from_slice(b",\"");
-        line.extend_from_slice(name.as_bytes());
-        match (value, value.as_str()) {
-            (Datum::Signed(number), _) => push_number(line, b"\":", *number),
-            (Datum::Unsigned(number), _) => push_number(line, b"\":", *number),
-            (_, Some(text)) if is_plain(text) => {
-                line.extend_from_slice(b"\":\"");
-                line.extend_from_slice(text.as_bytes());
-                line.push(b'"');
-            }
-            _ => {
-                line.extend_from_slice(b"\":");
-                let mut serializer = Serializer::with_formatter(&mut *line, TerminalSafe);
-                value.serialize(&mut serializer).expect("writing to memory cannot fail");
-            }
-        }
+    details.iter().for_each(|(name, value)| push_member(line, name, value));
+}
+
+/// With a comma before it. The name is one of our own.
+#[inline]
+pub fn push_member(line: &mut Vec<u8>, name: &str, value: &Datum) {
+    match (value, value.as_str()) {
+        (_, Some(text)) => push_text_member(line, name, text),
+        (Datum::Signed(number), _) => push_number(after_name(line, name), b"", *number),
+        (Datum::Unsigned(number), _) => push_number(after_name(line, name), b"", *number),
+        _ => push_value(after_name(line, name), value),
     }
+}
+
+#[inline]
+pub fn push_text_member(line: &mut Vec<u8>, name: &str, text: &str) {
+    let line = after_name(line, name);
+    if text.bytes().fold(true, |all, byte| all & (b' '..0x7f).contains(&byte) & (byte != b'"') & (byte != b'\\')) {
+        line.push(b'"');
+        line.extend_from_slice(text.as_bytes());
+        line.push(b'"');
+    } else {
+        push_value(line, &text);
+    }
+}
+
+/// Starts a member.
+#[inline]
+pub fn after_name<'a>(line: &'a mut Vec<u8>, name: &str) -> &'a mut Vec<u8> {
+    line.extend_from_slice(b",\"");
+    line.extend_from_slice(name.as_bytes());
+    line.extend_from_slice(b"\":");
+    line
+}
+
+pub fn push_value(line: &mut Vec<u8>, value: &impl Serialize) {
+    value.serialize(&mut Serializer::with_formatter(line, TerminalSafe)).expect("it has only string keys");
+}
+
+/// Makes an object of the members from `start` on, and says whether there were any.
+pub fn enclose(line: &mut Vec<u8>, start: usize) -> bool {
+    let Some(first_comma) = line.get_mut(start) else { return false };
+    *first_comma = b'{';
+    line.push(b'}');
+    true
 }
 
 /// JSON lets some control characters stand as they are. A terminal would obey them.

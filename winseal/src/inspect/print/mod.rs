@@ -51,6 +51,7 @@ pub struct Printer<W> {
     format: Format,
     lines: Vec<u8>,
     json: json::Writer,
+    ecs: ecs::Writer,
 }
 
 impl<O: Output> Reader for Search<O> {
@@ -71,27 +72,27 @@ impl<O: Output> Reader for Search<O> {
 impl<W: Write> Printer<W> {
     pub fn new(output: W, format: Format) -> Self {
         let lines = if format == Format::Csv { csv::header().into_bytes() } else { Vec::new() };
-        Self { is_prompt: false, output, format, lines, json: json::Writer::default() }
+        Self { is_prompt: false, output, format, lines, json: json::Writer::default(), ecs: ecs::Writer::default() }
     }
 
     pub fn finding(&mut self, finding: &FindingReport) {
-        let line = match self.format {
-            Format::Text { has_colour } => text::finding(finding, has_colour),
-            Format::Json => json::finding(finding),
-            Format::Ecs => ecs::finding(finding),
-            Format::Csv => csv::line(&columns::finding_row(finding)),
-        };
-        self.lines.extend(line.bytes().chain([b'\n']));
+        match self.format {
+            Format::Text { has_colour } => self.lines.extend(text::finding(finding, has_colour).into_bytes()),
+            Format::Json => self.lines.extend(json::finding(finding).into_bytes()),
+            Format::Ecs => self.lines.extend(ecs::finding(finding).into_bytes()),
+            Format::Csv => csv::write(&mut self.lines, &columns::finding_row(finding)),
+        }
+        self.lines.push(b'\n');
     }
 }
 
 impl<W: Write> Output for Printer<W> {
     fn event(&mut self, run: &RunIdentity, event: &Event) -> io::Result<()> {
         match self.format {
-            Format::Text { has_colour } => self.lines.extend(text::line(run, event, has_colour).bytes()),
+            Format::Text { has_colour } => self.lines.extend(text::line(run, event, has_colour).into_bytes()),
             Format::Json => self.json.write(&mut self.lines, run, event),
-            Format::Ecs => self.lines.extend(ecs::line(run, event).bytes()),
-            Format::Csv => self.lines.extend(csv::line(&columns::row(run, event)).bytes()),
+            Format::Ecs => self.ecs.write(&mut self.lines, run, event),
+            Format::Csv => csv::write(&mut self.lines, &columns::row(run, event)),
         }
         self.lines.push(b'\n');
         if self.is_prompt || self.lines.len() >= BUFFER_BYTES { self.flush() } else { Ok(()) }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -45,7 +46,9 @@ struct Part {
 struct Column {
     numbers: Vec<i64>,
     flags: Vec<bool>,
-    texts: Vec<ByteArray>,
+    /// Where each text is in `letters`, which spares each an allocation.
+    texts: Vec<Range<usize>>,
+    letters: Vec<u8>,
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
 }
@@ -105,7 +108,9 @@ impl Part {
         }
         let mut group = self.writer.next_row_group()?;
         for (column, (_, (_, kind))) in self.columns.iter_mut().zip(stored(COLUMNS.iter())) {
-            let Column { numbers, flags, texts, definitions, repetitions } = std::mem::take(column);
+            let Column { numbers, flags, texts, letters, definitions, repetitions } = std::mem::take(column);
+            let letters = ByteArray::from(letters);
+            let texts: Vec<ByteArray> = texts.into_iter().map(|text| letters.slice(text.start, text.len())).collect();
             let mut writer = group.next_column()?.expect("the schema has these columns");
             let defined = Some(&definitions[..]);
             match kind {
@@ -124,16 +129,23 @@ impl Part {
 
 impl Column {
     /// Returns about how much memory it takes.
+    fn add_text(&mut self, text: &str) -> usize {
+        let start = self.letters.len();
+        let repeated = self.texts.last().filter(|last| self.letters[last.start..last.end] == *text.as_bytes());
+        self.texts.push(repeated.cloned().unwrap_or_else(|| {
+            self.letters.extend_from_slice(text.as_bytes());
+            start..self.letters.len()
+        }));
+        size_of::<Range<usize>>() + self.letters.len() - start
+    }
+
+    /// Likewise.
     fn add(&mut self, value: &Datum, kind: Type) -> usize {
         let mut bytes = size_of::<i64>();
-        let mut add_text = |texts: &mut Vec<ByteArray>, text: &str| {
-            bytes += text.len() + 2 * size_of::<ByteArray>();
-            texts.push(text.into());
-        };
         let is_defined = match (kind, value, value.as_str(), value.as_i64()) {
             (Type::Texts, Datum::List(items), ..) if !items.is_empty() => {
                 for (position, item) in items.iter().enumerate() {
-                    add_text(&mut self.texts, item.as_str().unwrap_or_default());
+                    bytes += self.add_text(item.as_str().unwrap_or_default());
                     self.definitions.push(2);
                     self.repetitions.push((position > 0).into());
                 }
@@ -144,7 +156,7 @@ impl Column {
                 matches!(value, Datum::List(_))
             }
             (Type::Text, _, Some(text), _) => {
-                add_text(&mut self.texts, text);
+                bytes += self.add_text(text);
                 true
             }
             (Type::Flag, Datum::Flag(flag), ..) => {

@@ -85,12 +85,15 @@ pub fn finding(finding: &FindingReport, has_colour: bool) -> String {
 
 impl Line {
     fn push(&mut self, style: Style, text: &str) {
-        let style = if self.has_colour { style } else { Style::new() };
-        write!(self.text, "{style}{text}{style:#}").expect("writing to a string cannot fail");
+        if self.has_colour {
+            write!(self.text, "{style}{text}{style:#}").expect("writing to a string cannot fail");
+        } else {
+            self.text += text;
+        }
     }
 
     fn field(&mut self, name: &str, style: Style, value: &str) {
-        self.push(FAINT, &format!(" {name}="));
+        self.push(FAINT, &[" ", name, "="].concat());
         self.push(style, value);
     }
 }
