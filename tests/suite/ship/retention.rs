@@ -79,14 +79,16 @@ fn a_hold_keeps_its_hosts_from_its_time_on_until_it_is_released() {
     let since = jiff::Timestamp::now().to_string();
     store("web-1", 1, "late.wseg");
     assert!(
-        hold(&["case-7", "--host", "web-*", "--since", &since, "--reason", "inquiry"]).success().contains("inquiry")
+        hold(&["case-7", "--host", "web-*, mail", "--since", &since, "--reason", "inquiry"])
+            .success()
+            .contains("inquiry")
     );
     hold(&["case-7"]).refusal(&["already"]);
-    hold(&["case-8", "--host", "a,b"]).refusal(&["repeat it"]);
+    hold(&["case-8", "--host", "a;b"]).refusal(&["a host's name"]);
 
     assert_eq!(prune()["hosts"][1]["held_by"], json!(["case-7"]));
     assert_eq!(Vec::from_iter(scratch.log("store").contents().into_keys()), ["late.wseg"]);
-    assert_eq!(scratch.json(&["ls", "store"])["holds"][0]["hosts"], json!(["web-*"]));
+    assert_eq!(scratch.json(&["ls", "store"])["holds"][0]["hosts"], json!(["web-*", "mail"]));
     hold(&["case-7", "--release"]).success();
     assert_eq!(prune()["segments"], 1);
     assert!(history(&scratch).contains("hold case-7 released"));

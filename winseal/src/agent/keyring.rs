@@ -9,7 +9,6 @@ use winseal_common::lanes::{EPOCHS_LOADED, Lanes};
 use crate::agent::Options;
 use crate::agent::link::LinkKeeper;
 use crate::kernel::Sealer;
-use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, random, with_secrets};
 use crate::proto::Digest;
 use crate::proto::epoch::{Epoch, generate_keys};
@@ -134,7 +133,7 @@ fn next_opening(inheritance: Inheritance, options: &Options, lanes: Lanes, wrapp
         run: 1,
         chain: Digest::default(),
         predecessor: Digest::default(),
-        time: tick_of(wall_time()),
+        time: tick_of(crate::store::now()),
         link_time: 0,
         host: options.host.clone(),
         lanes: lanes.count as u16,

@@ -3,7 +3,6 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::kernel::clock::wall_time;
 use crate::kernel::secret::{Locked, with_secrets};
 use crate::proto::ratchet::tick_of;
 use crate::proto::segment::Milestone;
@@ -35,7 +34,7 @@ impl LinkKeeper {
 
     fn advance(&self) -> LinkState {
         let mut state = self.state.lock().expect("no holder panics");
-        state.link.advance(tick_of(wall_time()));
+        state.link.advance(tick_of(crate::store::now()));
         **state
     }
 }

@@ -32,8 +32,8 @@ pub struct Args {
     /// Download an archive, for `verify` and `show`
     #[arg(long, value_name = "s3://BUCKET/PREFIX", group = "direction")]
     from: Option<Location>,
-    /// Only these hosts; * and ? match anything. Repeat for several
-    #[arg(long, value_name = "PATTERN")]
+    /// Only these hosts; * and ? match anything. Repeat it, or use commas
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
     /// The storage's address [default: AWS]
     #[arg(long, value_name = "URL", env = "AWS_ENDPOINT_URL")]

@@ -22,8 +22,8 @@ pub struct Args {
     name: Option<String>,
     #[command(flatten)]
     store: OperatorArgs,
-    /// The hosts to hold; * and ? match anything. Repeat for several [default: all]
-    #[arg(long, value_name = "PATTERN", requires = "name")]
+    /// The hosts to hold; * and ? match anything. Repeat it, or use commas [default: all]
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern, requires = "name")]
     host: Vec<String>,
     /// Hold only what arrived from this time on, as in 2026-03-01 or 30d
     #[arg(long, value_name = "TIME", value_parser = units::time, requires = "name")]
@@ -47,11 +47,7 @@ pub fn run(args: &Args) -> Result<u8> {
 }
 
 fn change(name: &str, args: &Args) -> Result<()> {
-    let hosts = if args.host.is_empty() {
-        "*".to_owned()
-    } else {
-        args.host.iter().map(|host| host.trim()).collect::<Vec<_>>().join("\n")
-    };
+    let hosts = if args.host.is_empty() { "*".to_owned() } else { args.host.join("\n") };
     ensure!(
         is_plain_name(name) && name.len() <= MAX_NAME_BYTES,
         "a hold's name is up to {MAX_NAME_BYTES} letters, digits, dots, dashes and underscores"
@@ -60,10 +56,6 @@ fn change(name: &str, args: &Args) -> Result<()> {
         hosts.len() + args.reason.len() <= MAX_TEXT_BYTES,
         "the hosts and the reason are over 256 KiB; use patterns"
     );
-    let is_pattern = |host: &&str| {
-        !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-*?".contains(&byte))
-    };
-    ensure!(hosts.split('\n').all(|host| is_pattern(&host)), "--host takes one name or pattern; repeat it for several");
 
     let (vault, server_keys) = args.store.open()?;
     let _lock = vault.lock_retention()?;

@@ -15,8 +15,8 @@ pub struct Args {
     /// An agent's folder, a server's, or one host's part of it
     #[arg(required = true, value_name = "DIR")]
     dirs: Vec<PathBuf>,
-    /// Only these hosts; * and ? match anything. Repeat for several
-    #[arg(long, value_name = "PATTERN")]
+    /// Only these hosts; * and ? match anything. Repeat it, or use commas
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
     /// A line for each segment
     #[arg(long, conflicts_with = "history")]

@@ -33,8 +33,8 @@ pub struct Args {
     /// Never remove for its size what is younger than this, so that a flood cannot push evidence out
     #[arg(long, value_name = "DURATION", value_parser = units::duration)]
     keep: Option<Duration>,
-    /// Only these hosts; * and ? match anything. Repeat for several
-    #[arg(long, value_name = "PATTERN")]
+    /// Only these hosts; * and ? match anything. Repeat it, or use commas
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
     /// Go on although the store's manifest is damaged, once you have checked that no hold was lost
     #[arg(long)]

@@ -37,8 +37,8 @@ pub struct Args {
     /// What `verify --save-checkpoint` wrote earlier. The manifests must still have all that they had then
     #[arg(long, value_name = "FILE", requires = "server_key")]
     checkpoint: Option<PathBuf>,
-    /// Only these hosts; * and ? match anything. Repeat for several
-    #[arg(long, value_name = "PATTERN")]
+    /// Only these hosts; * and ? match anything. Repeat it, or use commas
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
     /// Only from this time on, as in 2026-03-01T12:30:00Z or 2h
     #[arg(long, value_name = "TIME", value_parser = units::time)]
@@ -68,7 +68,7 @@ impl Args {
             "--since is after --until; swap them"
         );
         Ok(Request {
-            hosts: self.host.iter().flat_map(|hosts| hosts.split(',')).map(|host| host.trim().to_owned()).collect(),
+            hosts: self.host.clone(),
             period: Period { since: self.since, until: self.until },
             acknowledgements: self.acks.as_deref().map(read_acknowledgements).transpose()?.unwrap_or_default(),
             server_keys,

@@ -1,4 +1,4 @@
-//! Sizes, durations and times as people write them.
+//! Sizes, durations, times and hosts as people write them.
 
 use std::time::Duration;
 
@@ -61,6 +61,14 @@ fn quantity(text: &str, scale: impl Fn(&str) -> Option<f64>) -> Option<u64> {
         text.split_at(text.find(|letter: char| !letter.is_ascii_digit() && letter != '.').unwrap_or(text.len()));
     let value = (number.parse::<f64>().ok()? * scale(unit.trim_start())?).round();
     (value < i64::MAX as f64).then_some(value as u64)
+}
+
+pub fn host_pattern(text: &str) -> Result<String, &'static str> {
+    let pattern = text.trim();
+    let is_pattern = pattern.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-*?".contains(&byte));
+    (is_pattern && !pattern.is_empty())
+        .then(|| pattern.to_owned())
+        .ok_or("a host's name has letters, digits, dots, dashes and underscores, and a pattern also * and ?")
 }
 
 #[cfg(test)]

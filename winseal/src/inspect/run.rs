@@ -17,7 +17,6 @@ use crate::inspect::order::{Extent, Reorder, RunIdentity, Sink, Whole};
 use crate::inspect::scope::Scope;
 use crate::inspect::segment::{Block, Cause, Damage, Segment};
 use crate::inspect::verify::Request;
-use crate::kernel::clock::wall_time;
 use crate::proto::bytes::{Malformed, Reader};
 use crate::proto::finding::{Finding, Kind, Verdict};
 use crate::proto::ledger::{Absence, Circumstances, Ledger, RunSummary};
@@ -151,7 +150,7 @@ pub fn check_run(
     let recent = position
         .max_heartbeat_age
         .map(|age| age.as_nanos() as i64)
-        .map(|age| (position.listed_at.saturating_sub(age), wall_time().saturating_add(age)));
+        .map(|age| (position.listed_at.saturating_sub(age), crate::store::now().saturating_add(age)));
     let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > first_index);
     let is_recent =
         recent.zip(checker.ledger.last_time()).is_some_and(|((from, to), time)| (from..=to).contains(&time));

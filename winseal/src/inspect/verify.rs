@@ -14,7 +14,6 @@ use crate::inspect::order::Sink;
 use crate::inspect::report::{Place, Report};
 use crate::inspect::run::{Access, Position, RunOutcome, check_run};
 use crate::inspect::scope::{Scope, Seen, scopes};
-use crate::kernel::clock::wall_time;
 use crate::proto::Digest;
 use crate::proto::acknowledgement::Acknowledgement;
 use crate::proto::checkpoint::Checkpoint;
@@ -70,7 +69,7 @@ impl Request {
 
 /// Hands each sound event to `sink`, if there is one. An error means that nothing could be checked.
 pub fn verify(request: &Request, mut sink: Option<&mut (dyn Sink + '_)>) -> Result<Report> {
-    let listed_at = wall_time();
+    let listed_at = crate::store::now();
     let catalog = Catalog::build(&request.paths, request.max_heartbeat_age.is_some())?;
     let chains = plan(&catalog, request);
     let holders: BTreeSet<usize> =

@@ -41,11 +41,6 @@ impl WallClock {
     }
 }
 
-/// Nanoseconds since 1970.
-pub fn wall_time() -> i64 {
-    read(ClockId::Realtime)
-}
-
 fn read(clock: ClockId) -> i64 {
     let time = clock_gettime(clock);
     time.tv_sec * 1_000_000_000 + time.tv_nsec
