@@ -1,5 +1,8 @@
 //! `--hold-exec`, which marks every file system of the machine.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -48,7 +51,7 @@ fn kill_the_agent(options: &[&str], delay: Duration) -> (Events, String) {
     let (program, pid) = (scratch.text("bin/kill"), agent.pid().to_string());
     let intruder = agent.cgroup.start(&scratch, || {
         drop(std::fs::File::open("/the-exploit"));
-        panic!("{}", std::os::unix::process::CommandExt::exec(Command::new(&program).args(["-9", &pid])));
+        panic!("{}", Command::new(&program).args(["-9", &pid]).exec());
     });
     agent.wait();
     proxy.cut_all();
@@ -76,15 +79,16 @@ fn an_exec_goes_ahead_with_a_note_when_the_server_is_slow_or_gone() {
     let (mut server, _mount) = (Server::start(&scratch), install_program(&scratch));
     let proxy = Proxy::start(server.port, Duration::ZERO);
     let mut agent = ship_through(&scratch, &proxy, &["--hold-exec", "--hold-timeout", "2s"]);
-    let exec = |agent: &Agent| {
-        agent.run(|| panic!("{}", std::os::unix::process::CommandExt::exec(&mut Command::new("bin/true"))))
-    };
+    let exec = |cgroup: &Cgroup| cgroup.start(&scratch, || panic!("{}", Command::new("bin/true").exec())).join();
     proxy.allow(0, 0);
-    let (first, second) = (exec(&agent), exec(&agent));
+    // A name that is not UTF-8 must not take a process out of scope.
+    let odd_cgroup = agent.cgroup.child(OsStr::from_bytes(b"\xff"));
+    let (first, second) = (exec(&odd_cgroup), exec(&agent.cgroup));
+    drop(odd_cgroup);
     server.kill();
     proxy.cut_all();
     agent.wait_for_message("cannot ship");
-    let (third, unrecorded) = (exec(&agent), run_program(&scratch));
+    let (third, unrecorded) = (exec(&agent.cgroup), run_program(&scratch));
     server.restart();
     let events = agent.finish();
     for (pid, reason) in [(first, "timeout"), (second, "stalled"), (third, "no_server")] {

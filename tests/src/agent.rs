@@ -30,7 +30,7 @@ impl Default for Cgroup {
 }
 
 impl Cgroup {
-    pub fn child(&self, name: &str) -> Self {
+    pub fn child(&self, name: impl AsRef<std::path::Path>) -> Self {
         let path = self.path.join(name);
         std::fs::create_dir(&path).unwrap();
         Self { path }

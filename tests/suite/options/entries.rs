@@ -169,6 +169,26 @@ fn durable_is_said_only_once_the_server_has_the_entry() {
 }
 
 #[test]
+fn the_wait_for_the_server_ends_when_the_entrys_file_is_removed() {
+    let scratch = Scratch::default();
+    let mut server = Server::start(&scratch);
+    server.kill();
+    let options = [&SOCKET[..], &["--segment-size", "256KiB"]].concat();
+    let agent = Agent::start(&scratch, &words(&server.agent_options(), &options));
+    let mut sender = Sender::connect(&scratch);
+    sender.send(r#"{"action":"pay","ack":"durable"}"#);
+    wait_until("it is sealed", || count_entries(&scratch, "log") == 1);
+    agent.run(|| write_bytes(File::create("/dev/null").unwrap().as_fd(), 50_000));
+    wait_until("its segment is finished", || scratch.log("log").segments().len() > 1);
+    std::fs::remove_file(&scratch.log("log").segments()[0]).unwrap();
+
+    server.restart();
+    sender.0.get_ref().set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    assert_eq!(std::io::read_to_string(&mut sender.0).unwrap(), "");
+    assert_eq!(Sender::connect(&scratch).ask(r#"{"action":"pay","ack":"durable"}"#)["status"], "durable");
+}
+
+#[test]
 fn a_flood_waits_for_the_spool_and_leaves_room_for_the_kernels_records() {
     const ENTRIES: usize = 100_000;
     const CALLS: u64 = 50_000;

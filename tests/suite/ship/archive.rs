@@ -38,6 +38,16 @@ fn a_store_goes_to_a_locked_bucket_and_comes_back_whole_after_it_was_pruned() {
         scratch.log("log").verify(&[])["records"]
     );
 
+    // Other bytes under a segment's name hide nothing.
+    let other = scratch.log("store").segments().remove(0);
+    let source =
+        format!("x-amz-copy-source: locked/site/a/{}", other.strip_prefix(scratch.path("store")).unwrap().display());
+    let rival = format!("{key}.{}", other.metadata().unwrap().len());
+    assert!(s3.request("PUT", &rival, &[&source]).contains("200 OK"));
+    assert!(s3.archive(&scratch, &["--from", locked[0], "--dir", "rivals"]).stderr.contains("a different version"));
+    assert_eq!(scratch.log("rivals").segments().len(), scratch.log("restored").segments().len() + 1);
+    assert!(s3.request("DELETE", &rival, &[]).contains("204"));
+
     // The last segment of an agent that was killed is never closed.
     let agent = Agent::start(&scratch, &words(&server.agent_options(), &[]));
     agent.run(|| drop(File::create("last-act")));

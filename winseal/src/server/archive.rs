@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use tracing::warn;
 
 use crate::proto::listing::Listing;
 use crate::proto::manifest::{part_name, part_number};
@@ -176,6 +177,7 @@ async fn get_all(path: PathBuf, mut versions: Vec<Version>, bucket: &Bucket) -> 
         let (bytes, beside) = (bucket.get(key, *len).await?, path.with_file_name(name_of_copy(&name, *len as u32)));
         if read_start(&path, bytes.len())? != bytes && !beside.exists() {
             create_whole(&beside, &bytes, false)?;
+            warn!("the archive has a different version of {name} too; it is restored as {}", beside.display());
         }
     }
     Ok(moved)
