@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::json;
-use winseal_tests::{Agent, Scratch, sys};
+use winseal_tests::{Agent, Events, Scratch, sys};
 
 #[test]
 fn sshd_and_sudo_give_auth_events_under_the_security_preset() {
@@ -46,6 +46,8 @@ fn sshd_and_sudo_give_auth_events_under_the_security_preset() {
 
     let session = json!({"audit_type": "user_start", "account": "root", "address": "127.0.0.1", "terminal": "ssh", "result": "success"});
     assert_eq!(events.one(&session)["op"], "PAM:session_open");
+    Events::parse(&scratch.log("log").run("show", &["--remote", "127.0.0.1", "--format", "json"]).success())
+        .one(&session);
     events.one(&json!({"audit_type": "user_start", "account": "nobody", "exe": "/usr/bin/sudo", "result": "success"}));
     events.one(&json!({"audit_type": "user_cmd", "command": "/bin/echo hello world", "result": "success"}));
     assert!(

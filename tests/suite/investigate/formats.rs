@@ -100,7 +100,7 @@ fn ecs_puts_processes_files_and_connections_where_the_schema_has_them() {
     assert_eq!([&exec["user"]["id"], &exec["host"]["name"], &exec["event"]["outcome"]], ["0", "web-1", "success"]);
     let sent = &ecs(&["--remote", &upload, "--class", "write"])[0];
     assert_eq!(format!("{}:{}", sent["destination"]["ip"].as_str().unwrap(), sent["destination"]["port"]), upload);
-    assert!(sent["file"].is_null() && sent["source"]["port"].is_u64(), "{sent}");
+    assert!(sent["file"].is_null() && sent["source"]["port"].is_u64() && sent["winseal"]["inode"].is_u64(), "{sent}");
     let read = &ecs(&["--label", "secrets", "--exe", "gzip"])[0];
     assert_eq!(
         [&read["file"]["path"], &read["tags"]],

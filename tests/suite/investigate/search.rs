@@ -1,7 +1,10 @@
 //! `show`'s filters and text, and `tree`.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use serde_json::{Value, json};
-use winseal_tests::{Agent, Events, Scratch};
+use winseal_tests::{Agent, Events, Scratch, wait_until};
 
 use super::{HOSTILE_SHOWN, break_in, record_hostile_names};
 
@@ -23,11 +26,12 @@ fn each_filter_selects_exactly_the_events_that_it_describes() {
     let app = scratch.text("case/app");
 
     type Rule<'a> = &'a dyn Fn(&Value) -> bool;
-    let cases: [(&[&str], Rule); 15] = [
+    let cases: [(&[&str], Rule); 16] = [
         (&["--event", "unlink,rename"], &|event| {
             ["unlink", "rename"].iter().any(|name| text(event, "event").starts_with(name))
         }),
         (&["--event", "execve"], &|event| text(event, "event").starts_with("exec")),
+        (&["--event", "chmod,dup"], &|event| ["chmod", "dup"].iter().any(|name| text(event, "event").contains(name))),
         (&["--class", "attribute"], &|event| {
             ["chmod", "chown", "utime", "xattr"].iter().any(|part| text(event, "event").contains(part))
         }),
@@ -39,7 +43,8 @@ fn each_filter_selects_exactly_the_events_that_it_describes() {
         (&["--path", &secrets], &|event| paths(event).contains(&secrets)),
         (&["--path", "*.tgz"], &|event| paths(event).iter().any(|path| path.ends_with(".tgz"))),
         (&["--path", &app], &|event| {
-            paths(event).iter().any(|path| *path == app || path.starts_with(&format!("{app}/")))
+            text(event, "filename").starts_with("app/")
+                || paths(event).iter().any(|path| *path == app || path.starts_with(&format!("{app}/")))
         }),
         (&["--remote", &port], &|event| event["remote"] == upload),
         (&["--remote", "127.0.0.0/8"], &|event| event["remote"] == upload || event["remote"] == download),
@@ -63,6 +68,25 @@ fn each_filter_selects_exactly_the_events_that_it_describes() {
     }
     log.run("show", &["--event", "reed"]).refusal(&["no such event"]);
     log.run("show", &["--remote", "example.com"]).refusal(&["no host names"]);
+}
+
+#[test]
+fn an_orphan_is_still_a_descendant_in_the_next_run_whatever_else_is_asked_for() {
+    let scratch = Scratch::default();
+    let mut agent = Agent::start(&scratch, &[]);
+    scratch.shell("mkfifo go").success();
+    let script = "(: > ready; read _ < go; : > marker) &";
+    let parent = agent.run(|| panic!("{}", Command::new("sh").args(["-c", script]).exec()));
+    wait_until("the orphan is waiting", || scratch.path("ready").exists());
+    let cgroup = std::mem::take(&mut agent.cgroup);
+    agent.stop();
+    let agent = Agent::start_on(&scratch, cgroup, &[]);
+    scratch.write("go", "\n");
+    wait_until("the orphan has acted", || scratch.path("marker").exists());
+    agent.stop();
+
+    let options = ["--process", &parent.to_string(), "--path", "marker", "--event", "open", "--format", "json"];
+    Events::parse(&scratch.log("log").run("show", &options).success()).one(&json!({}));
 }
 
 #[test]

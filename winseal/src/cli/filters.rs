@@ -12,6 +12,9 @@ use crate::proto::text::escape;
 /// A call that succeeds appears under the first name, and one that fails under its own.
 const SYNONYMS: [&[&str]; 3] =
     [&["exec", "execve", "execveat"], &["fork", "vfork", "clone", "clone3"], &["exit", "exit_group"]];
+/// How Linux names the variants of a call, as in `lchown`, `fchmodat` and `dup3`.
+const VARIANT_STARTS: [&str; 3] = ["", "f", "l"];
+const VARIANT_ENDS: [&str; 6] = ["", "at", "at2", "2", "3", "4"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters (an event must pass each; repeat one to allow several values)")]
@@ -94,8 +97,10 @@ impl Args {
 fn event_names(text: &str) -> Result<Names, &'static str> {
     let wanted = text.trim().to_ascii_lowercase();
     let all = CALLS.iter().map(|call| call.name).chain(OTHER_EVENTS.map(|(_, name, _)| name)).chain(NOTED_EVENTS);
-    let variants =
-        all.filter(|name| name.strip_prefix(&wanted).is_some_and(|rest| ["", "at", "at2", "4"].contains(&rest)));
+    let variants = all.filter(|name| {
+        name.split_once(&wanted)
+            .is_some_and(|(start, end)| VARIANT_STARTS.contains(&start) && VARIANT_ENDS.contains(&end))
+    });
     let synonyms =
         SYNONYMS.iter().filter(|names| names.contains(&wanted.as_str())).flat_map(|names| names.iter().copied());
     let names: Vec<&str> = variants.chain(synonyms).collect();

@@ -31,14 +31,18 @@ impl FromStr for AddressPattern {
 }
 
 impl AddressPattern {
-    /// Takes an address as events have it.
+    /// Takes an address as events have it. A login's has no port.
     pub fn matches(&self, address: &str) -> bool {
         match self {
             Self::Name(name) => name == address,
-            Self::Inet { network, port } => address.parse().is_ok_and(|found: SocketAddr| {
-                network.is_none_or(|network| network.contains(&found.ip()))
-                    && port.is_none_or(|port| port == found.port())
-            }),
+            Self::Inet { network, port } => {
+                let with_port = address.parse().map(|both: SocketAddr| (both.ip(), Some(both.port())));
+                with_port.or_else(|_| address.parse().map(|ip: IpAddr| (ip.to_canonical(), None))).is_ok_and(
+                    |(ip, found)| {
+                        network.is_none_or(|network| network.contains(&ip)) && (port.is_none() || *port == found)
+                    },
+                )
+            }
         }
     }
 }
@@ -55,6 +59,8 @@ mod tests {
             ("::ffff:192.0.2.1", "192.0.2.1:80", "[::1]:80"),
             ("[2001:db8::1]", "[2001:db8::1]:80", "[2001:db8::2]:80"),
             ("192.0.2.0/24", "192.0.2.9:1", "192.0.3.9:1"),
+            ("192.0.2.1", "::ffff:192.0.2.1", "192.0.2.2"),
+            ("192.0.2.1:22", "192.0.2.1:22", "192.0.2.1"),
             (":53", "[::1]:53", "/run/a:53"),
             ("/run/a.sock", "/run/a.sock", "/run/a.sock2"),
         ] {

@@ -10,7 +10,7 @@ use winseal_common::calls::Class;
 use crate::inspect::address::AddressPattern;
 use crate::inspect::decode::{Event, File, Node, Process};
 use crate::proto::period::Period;
-use crate::proto::text::matches_any;
+use crate::proto::text::{escape, matches_any};
 
 /// A forged log can make a process its own ancestor.
 const MAX_ANCESTORS: usize = 1 << 16;
@@ -34,7 +34,7 @@ pub struct Filter {
     pub labels: Vec<String>,
     pub subjects: Vec<String>,
     pub only_failed: bool,
-    /// The processes found to descend from `ancestors`. A later run may not show that any more.
+    /// The processes found to descend from `ancestors`.
     pub descendants: HashSet<Rc<str>>,
 }
 
@@ -57,6 +57,10 @@ impl Filter {
     /// What can be told without a syscall's details, and before its container is named.
     #[inline]
     pub fn may_match(&mut self, event: &Event) -> bool {
+        // Descent is noted at every event, since a later run may not show it any more.
+        if let Some(process) = event.process.as_ref().filter(|_| !self.ancestors.is_empty()) {
+            self.may_have_process(process);
+        }
         (self.with_internal || !event.is_internal)
             && self.period.contains(event.time)
             && any(&self.events, |name| *name == event.name)
@@ -74,8 +78,12 @@ impl Filter {
         let texts = |names: &'static [&str]| names.iter().filter_map(|name| details.text(name));
         let labels = || details.text("label").into_iter().chain(details.texts("labels"));
         let (mut paths, remotes) =
-            (texts(&["path", "new_path", "filename", "location"]), texts(&["remote", "new_remote"]));
-        (self.paths.is_empty() || paths.any(|path| self.has_path(path)))
+            (texts(&["path", "new_path", "filename", "location"]), texts(&["remote", "new_remote", "address"]));
+        // A script's `path` is its interpreter's.
+        let script = || details.text("filename").filter(|_| event.name == "exec").map(|name| details.absolute(name));
+        (self.paths.is_empty()
+            || paths.any(|path| self.has_path(path))
+            || script().is_some_and(|path| self.has_path(&path)))
             && (self.remotes.is_empty()
                 || remotes.chain(details.texts("remotes")).any(|remote| self.has_remote(remote)))
             && any(&self.labels, |wanted| labels().any(|label| label == wanted))
@@ -186,13 +194,20 @@ impl FromStr for PathPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let own = text.trim_end_matches('/');
-        let anchored = if text.starts_with(['/', '*']) { own.to_owned() } else { format!("*/{own}") };
-        // The last is for a name with brackets in it, such as a pipe's.
-        let forms = [format!("{anchored}/*"), anchored, Pattern::escape(text)];
+        // A name may be typed as it is printed, or as it is on disk.
+        let mut spellings = vec![text.to_owned(), escape(text.as_bytes())];
+        spellings.dedup();
+        let mut forms = Vec::new();
+        for spelling in &spellings {
+            let own = spelling.trim_end_matches('/');
+            let starts = if text.starts_with(['/', '*']) { &[""][..] } else { &["*/", ""] };
+            forms.extend(starts.iter().flat_map(|start| [format!("{start}{own}/*"), format!("{start}{own}")]));
+            // For a name with brackets in it, such as a pipe's.
+            forms.push(Pattern::escape(spelling));
+        }
         let forms = forms.iter().map(|form| Pattern::new(form)).collect::<Result<_, _>>();
         let forms = forms.map_err(|error| format!("{}; write a literal [ as [[]", error.msg))?;
-        let literals = text.split('[').take(1).flat_map(|start| start.split(['*', '?']));
+        let literals = text.split('[').take(1).flat_map(|start| start.split(['*', '?', '\\']));
         let literal = literals.map(|literal| literal.trim_matches('/')).max_by_key(|literal| literal.len());
         Ok(Self { forms, literal: literal.unwrap_or_default().to_owned() })
     }
@@ -203,6 +218,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_way_of_writing_a_path_matches_it_and_no_neighbour() {
+        for (glob, hit, miss) in [
+            ("/etc/", "/etc/passwd", "/etcetera"),
+            ("curl", "/usr/bin/curl", "/usr/bin/xcurl"),
+            ("crm", "crm/customers", "crm2/customers"),
+            ("crm/*", "crm/customers", "old-crm/customers"),
+            ("pipe:*", "pipe:[7]", "socket:[7]"),
+            ("pipe:[7]", "pipe:[7]", "pipe:[77]"),
+            (r"/a\x2db.mount", r"/a\\x2db.mount", "/a-b.mount"),
+            (r"/a\xff", r"/a\xff", "/axff"),
+        ] {
+            let pattern: PathPattern = glob.parse().unwrap();
+            assert!(pattern.matches(hit) && !pattern.matches(miss), "{glob}");
+        }
+    }
+
+    #[test]
     fn the_quick_test_turns_down_nothing_that_the_globs_match() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut pick = |pieces: &[&str]| -> String {
@@ -211,7 +243,7 @@ mod tests {
         let mut hits = 0;
         for _ in 0..20_000 {
             let (glob, path) =
-                (pick(&["a", "b", "/", "*", "?", "**/", "[ab]", "[!a]"]), pick(&["a", "b", "/", "[ab]"]));
+                (pick(&["a", "b", "/", "\\", "*", "?", "**/", "[ab]", "[!a]"]), pick(&["a", "b", "/", "\\", "[ab]"]));
             let Ok(pattern) = glob.parse::<PathPattern>() else { continue };
             assert_eq!(pattern.matches(&path), pattern.forms.iter().any(|form| form.matches(&path)), "{glob} {path}");
             hits += u32::from(pattern.matches(&path));

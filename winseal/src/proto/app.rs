@@ -1,14 +1,14 @@
 //! Applications' entries: the lines that they send, the replies, and the body that is sealed.
 
 use std::borrow::Cow;
-use std::fmt::{self, Write};
+use std::fmt;
 
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::proto::text::{is_unsafe_to_print, printable};
+use crate::proto::text::{is_unsafe_to_print, json_escape, printable};
 
 pub const MAX_LINE_BYTES: usize = 32 << 10;
 /// Well within what the programs that read `show`'s JSON accept.
@@ -122,9 +122,7 @@ pub fn shown_payload(payload: &RawValue) -> Box<RawValue> {
     for (character, is_in_string) in scan(payload.get()) {
         match character {
             _ if !is_in_string && character.is_whitespace() => {}
-            _ if is_unsafe_to_print(character) => {
-                write!(text, "\\u{:04x}", u32::from(character)).expect("it is a string")
-            }
+            _ if is_unsafe_to_print(character) => text += &json_escape(character),
             _ => text.push(character),
         }
     }

@@ -1,8 +1,29 @@
 //! Recorded bytes as text that is safe to print.
 
 use std::fmt::Write;
+use std::ops::RangeInclusive;
 
 pub const MAX_HOST_NAME_BYTES: usize = 200;
+/// The line and paragraph separators, and what Unicode lists as Default_Ignorable_Code_Point.
+const INVISIBLE: [RangeInclusive<u32>; 17] = [
+    0xad..=0xad,
+    0x34f..=0x34f,
+    0x61c..=0x61c,
+    0x115f..=0x1160,
+    0x17b4..=0x17b5,
+    0x180b..=0x180f,
+    0x200b..=0x200f,
+    0x2028..=0x202e,
+    0x2060..=0x206f,
+    0x3164..=0x3164,
+    0xfe00..=0xfe0f,
+    0xfeff..=0xfeff,
+    0xffa0..=0xffa0,
+    0xfff0..=0xfff8,
+    0x1bca0..=0x1bca3,
+    0x1d173..=0x1d17a,
+    0xe0000..=0xe0fff,
+];
 
 /// Whether a name can be a host's: it becomes part of a folder's name on the server.
 pub fn is_host_name(name: &str) -> bool {
@@ -72,10 +93,13 @@ pub fn printable(text: &str) -> String {
     output
 }
 
-/// Controls, line separators, and invisible characters such as those that reverse text.
 pub fn is_unsafe_to_print(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+    character.is_control() || !character.is_ascii() && INVISIBLE.iter().any(|range| range.contains(&character.into()))
+}
+
+/// As `\uNNNN`, or a pair of those.
+pub fn json_escape(character: char) -> String {
+    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect::<Vec<_>>().concat()
 }
 
 fn push_hex(text: &mut String, bytes: &[u8]) {
@@ -117,6 +141,14 @@ pub fn rfc3339(nanoseconds: i64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_invisible_character_is_shown_and_its_json_escape_reads_back() {
+        for character in ['\u{7f}', '\u{ad}', '\u{3164}', '\u{e0041}'] {
+            assert!(printable(&character.to_string()).starts_with("\\x"));
+            assert_eq!(serde_json::from_str::<char>(&format!("\"{}\"", json_escape(character))).unwrap(), character);
+        }
+    }
 
     #[test]
     fn different_bytes_never_print_alike() {

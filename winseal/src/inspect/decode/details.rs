@@ -40,6 +40,20 @@ impl Details {
         self.get(name).map_or(&[][..], Datum::items).iter().filter_map(Datum::as_str)
     }
 
+    /// Joins a name to `cwd`. It takes `..` as if no folder were a link, which is the best guess from a name alone.
+    pub fn absolute(&self, name: &str) -> String {
+        let cwd = self.text("cwd").filter(|_| !name.starts_with('/')).unwrap_or_default();
+        let mut parts = Vec::new();
+        for part in cwd.split('/').chain(name.split('/')) {
+            match part {
+                "" | "." => {}
+                ".." => drop(parts.pop()),
+                part => parts.push(part),
+            }
+        }
+        format!("/{}", parts.join("/"))
+    }
+
     pub fn tree(&self, name: &str) -> &Value {
         if let Some(Datum::Tree(tree)) = self.get(name) { tree } else { &Value::Null }
     }

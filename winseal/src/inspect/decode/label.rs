@@ -2,7 +2,7 @@
 
 use winseal_common::record::kind;
 
-use crate::inspect::decode::{Details, Event};
+use crate::inspect::decode::Event;
 use crate::proto::note::WatchInfo;
 
 pub fn put_labels(event: &mut Event, watches: &[WatchInfo]) {
@@ -12,7 +12,7 @@ pub fn put_labels(event: &mut Event, watches: &[WatchInfo]) {
     for ((access, marks), key) in accesses.into_iter().zip(marks).zip(["path", "new_path"]) {
         // A call that only names a file is matched by that name. So is a script, whose path is its interpreter's.
         let name = details.text(if kind == kind::EXEC { "filename" } else { key });
-        let name = name.filter(|_| marks.is_none() || kind == kind::EXEC).map(|name| normalised(name, details));
+        let name = name.filter(|_| marks.is_none() || kind == kind::EXEC).map(|name| details.absolute(name));
         // The kernel gives only the nearest few marks, so the watches above those count too.
         let marked = watches.iter().filter(|watch| marks.into_iter().flatten().any(|mark| watch.marks.contains(mark)));
         let names: Vec<&String> = marked.flat_map(|watch| &watch.paths).chain(&name).collect();
@@ -37,20 +37,6 @@ pub fn put_labels(event: &mut Event, watches: &[WatchInfo]) {
     if labels.len() > 1 {
         details.put("labels", labels.into_iter().map(str::to_owned).collect::<Vec<_>>());
     }
-}
-
-/// Takes `..` as if no folder were a link, which is the best guess that can be made from a name.
-fn normalised(name: &str, details: &Details) -> String {
-    let cwd = details.text("cwd").filter(|_| !name.starts_with('/')).unwrap_or_default();
-    let mut parts = Vec::new();
-    for part in cwd.split('/').chain(name.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            part => parts.push(part),
-        }
-    }
-    format!("/{}", parts.join("/"))
 }
 
 fn is_within(name: &str, watched: &str) -> bool {

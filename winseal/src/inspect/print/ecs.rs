@@ -125,7 +125,7 @@ impl Members {
                     self.put(In::Resource, "type", &"pod".into());
                     self.put(In::Resource, "name", value);
                 }
-                _ if is_socket && field_for(name).0 == In::File => {}
+                _ if is_socket && field_for(name).0 == In::File => self.put(In::Winseal, name, value),
                 _ => self.put_by_name(name, value),
             }
         }

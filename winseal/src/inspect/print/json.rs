@@ -9,7 +9,7 @@ use crate::inspect::RunIdentity;
 use crate::inspect::decode::{Datum, Details, Event};
 use crate::inspect::report::FindingReport;
 use crate::proto::Digest;
-use crate::proto::text::{is_unsafe_to_print, rfc3339};
+use crate::proto::text::{is_unsafe_to_print, json_escape, rfc3339};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -155,7 +155,7 @@ impl Formatter for TerminalSafe {
             return output.write_all(fragment.as_bytes());
         }
         fragment.chars().try_for_each(|character| match is_unsafe_to_print(character) {
-            true => write!(output, "\\u{:04x}", u32::from(character)),
+            true => output.write_all(json_escape(character).as_bytes()),
             false => write!(output, "{character}"),
         })
     }

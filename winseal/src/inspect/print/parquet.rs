@@ -21,6 +21,8 @@ use crate::proto::text::rfc3339;
 
 const DAY: i64 = 86_400_000_000_000;
 const GROUP_BYTES: usize = 96 << 20;
+/// A longer text counts each time that it repeats, since the encoder may hold a thousand copies of it.
+const MAX_SHARED_BYTES: usize = 1 << 10;
 /// The host is in the folder's name, and some engines refuse to have it twice.
 const PARTITION_COLUMN: &str = "host";
 
@@ -131,7 +133,8 @@ impl Column {
     /// Returns about how much memory it takes.
     fn add_text(&mut self, text: &str) -> usize {
         let start = self.letters.len();
-        let repeated = self.texts.last().filter(|last| self.letters[last.start..last.end] == *text.as_bytes());
+        let last = self.texts.last().filter(|last| last.len() <= MAX_SHARED_BYTES);
+        let repeated = last.filter(|last| self.letters[last.start..last.end] == *text.as_bytes());
         self.texts.push(repeated.cloned().unwrap_or_else(|| {
             self.letters.extend_from_slice(text.as_bytes());
             start..self.letters.len()
