@@ -79,7 +79,7 @@ fn records(vectors: &mut Vectors) {
         author.run.push(Block::Records(vec![between, first, last]));
     });
     let auditor = vectors.auditor.clone();
-    closed(vectors, "record-in-another-lane", "tampered", &["bad_tag"], |author| {
+    closed(vectors, "record-in-another-lane", "tampered", &["bad_link", "unannounced"], |author| {
         let mut announcement =
             Announcement { lane: 1, epoch: 0, wrapped_seed: wrap(&[1; 32], &[auditor]), proof: [0; 32] };
         announcement.proof =

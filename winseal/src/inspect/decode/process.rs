@@ -30,7 +30,7 @@ const NAMESPACES: [Field; 7] =
 /// A thread as one context describes it.
 pub struct Process {
     pub details: Details,
-    formatted: OnceCell<Box<dyn Any>>,
+    formatted: OnceCell<Rc<dyn Any>>,
     /// What a filter made of the details, since many events share them.
     pub is_selected: OnceCell<bool>,
     pub node: Rc<Node>,
@@ -45,10 +45,10 @@ impl Process {
         Rc::new(Self { details, formatted, is_selected, node, container, last_time: last_time.into() })
     }
 
-    /// The details as the one printer of this log needs them, made once for all the thread's events.
-    pub fn formatted<T: 'static>(&self, format: impl FnOnce(&Details) -> T) -> &T {
-        let formatted = self.formatted.get_or_init(|| Box::new(format(&self.details)));
-        formatted.downcast_ref().expect("a log is printed in one format")
+    /// The details as a printer needs them. The first printer's are kept for all the thread's events.
+    pub fn formatted<T: 'static>(&self, format: impl Fn(&Details) -> T) -> Rc<T> {
+        let kept = self.formatted.get_or_init(|| Rc::new(format(&self.details)));
+        kept.clone().downcast().unwrap_or_else(|_| Rc::new(format(&self.details)))
     }
 
     /// `None` outside a container, and until the log has named it.

@@ -70,7 +70,7 @@ pub fn row(run: &RunIdentity, event: &Event) -> Vec<Datum> {
     ];
     let of_process = |details: &Details| Cells::of(details.iter());
     let shared = event.process.as_ref().map(|process| process.formatted(of_process));
-    Cells::of(event.details.iter().chain(own.iter().map(|(name, value)| (*name, value)))).into_row(shared)
+    Cells::of(event.details.iter().chain(own.iter().map(|(name, value)| (*name, value)))).into_row(shared.as_deref())
 }
 
 pub fn finding_row(finding: &FindingReport) -> Vec<Datum> {

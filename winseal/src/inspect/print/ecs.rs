@@ -85,7 +85,7 @@ impl Writer {
         }
         own.put_details(event);
         let shared = event.process.as_ref().map(|process| process.formatted(Members::of_process));
-        own.write(line, In::Top, shared);
+        own.write(line, In::Top, shared.as_deref());
     }
 }
 

@@ -54,7 +54,7 @@ impl Writer {
             push_number(line, br#","tid":"#, event.header.tid);
         }
         if let Some(process) = &event.process {
-            line.extend_from_slice(process.formatted::<Vec<u8>>(|details| {
+            line.extend_from_slice(&process.formatted(|details| {
                 let mut members = Vec::new();
                 push_members(&mut members, details);
                 members
