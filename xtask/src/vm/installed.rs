@@ -9,7 +9,7 @@ use crate::dist::image::Image;
 use crate::shell::{CommandExt, command, require_root, target_dir};
 use crate::tools::{HELM, cache_dir, conda_program, debian_packages, unpacked_debian_package};
 use crate::vm::kernel::{self, Kernel};
-use crate::vm::{AMD64, TIME_LIMIT};
+use crate::vm::{AMD64, TIME_LIMIT, fault};
 use crate::{dist, rig};
 
 const GUEST_PACKAGES: &str = "bpftool,containerd,containernetworking-plugins,dbus,iproute2,iptables,kmod,man-db,\
@@ -48,12 +48,13 @@ pub fn run(names: &[&str]) -> Result<()> {
     }
     shell_image(&busybox, &kit.join("shell-image.tar"))?;
 
-    command(&format!("timeout {}", TIME_LIMIT.as_secs()))
+    let mut tests = command(&format!("timeout {}", TIME_LIMIT.as_secs()));
+    tests
         .args("cargo test --locked --release --workspace --exclude xtask --test installed --".split(' '))
         .args(["--test-threads", "1", "--nocapture"])
         .args(names)
-        .env("WINSEAL_TEST_KIT", kit)
-        .run()
+        .env("WINSEAL_TEST_KIT", &kit);
+    fault::run_tests(&mut tests, &kit.join("test.log"))
 }
 
 /// For the tests' pods, and for the container that holds each pod's namespaces.

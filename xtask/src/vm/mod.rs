@@ -2,6 +2,7 @@
 //!
 //! The guests are emulated, so they show behaviour and never speed.
 
+mod fault;
 mod image;
 pub mod installed;
 mod kernel;
@@ -11,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use crate::rig::Service;
@@ -73,30 +74,31 @@ fn run_script(platform: &Platform, script: &str, with_power_cuts: bool) -> Resul
     fs::remove_dir_all(&folder).ok();
     let downloads = kernel::fetch(platform)?;
 
-    let mut guests = Vec::new();
-    for kernel in &downloads.kernels {
+    let try_kernel = |kernel: &kernel::Kernel| {
         let home = folder.join(&kernel.release);
         let initrd = image::build(&home, &downloads.userland, kernel, &programs, script)?;
-        guests.push((
-            kernel,
-            home.join("console.log"),
-            boot(platform, &kernel.image, &initrd, &home.join("console.log"))?,
-        ));
+        fault::repeat_after_fault(|| run_guest(platform, kernel, &initrd, &home.join("console.log")))
+    };
+    std::thread::scope(|scope| {
+        let guests: Vec<_> = downloads.kernels.iter().map(|kernel| scope.spawn(|| try_kernel(kernel))).collect();
+        let cuts = if with_power_cuts { cut_power(&folder, &downloads, &programs) } else { Ok(()) };
+        guests.into_iter().map(|guest| guest.join().expect("no guest's thread panics")).chain([cuts]).collect()
+    })
+}
+
+fn run_guest(platform: &Platform, kernel: &kernel::Kernel, initrd: &Path, console: &Path) -> Result<()> {
+    let (mut guest, deadline) = (boot(platform, &kernel.image, initrd, console)?, Instant::now() + TIME_LIMIT);
+    while guest.0.try_wait()?.is_none() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(200));
     }
-    let deadline = Instant::now() + TIME_LIMIT;
-    let mut failed = Vec::new();
-    let cuts = if with_power_cuts { cut_power(&folder, &downloads, &programs) } else { Ok(()) };
-    for (kernel, console, mut guest) in guests {
-        while guest.0.try_wait()?.is_none() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        let output = String::from_utf8_lossy(&fs::read(&console)?).replace('\r', "");
-        // The firmware's first words would reset the terminal.
-        println!("\n== Linux {}\n{}", kernel.release, output.rsplit("\x1b[2J").next().unwrap_or_default());
-        failed.extend((!output.contains(image::SUCCESS)).then_some(kernel.release.as_str()));
-    }
-    ensure!(failed.is_empty(), "the tests failed, or did not finish, on Linux {}", failed.join(" and "));
-    cuts
+    let output = String::from_utf8_lossy(&fs::read(console)?).replace('\r', "");
+    // The firmware's first words would reset the terminal.
+    println!("\n== Linux {}\n{}", kernel.release, output.rsplit("\x1b[2J").next().unwrap_or_default());
+    let outcome = output.contains(image::SUCCESS).then_some(());
+    fault::blame(
+        outcome.with_context(|| format!("the tests failed, or did not finish, on Linux {}", kernel.release)),
+        &output,
+    )
 }
 
 /// Runs the test that drives a guest from outside.
@@ -107,12 +109,8 @@ fn cut_power(folder: &Path, downloads: &kernel::Downloads, programs: &[(String, 
     let (_, test) =
         programs.iter().find(|(place, _)| place.ends_with("/machine")).context("cargo did not build the test")?;
     let mut limited = command(&format!("timeout {}", TIME_LIMIT.as_secs()));
-    limited
-        .arg(test)
-        .arg("--nocapture")
-        .env("WINSEAL_TEST_KERNEL", &kernel.image)
-        .env("WINSEAL_TEST_INITRD", initrd)
-        .run()
+    limited.arg(test).arg("--nocapture").env("WINSEAL_TEST_KERNEL", &kernel.image).env("WINSEAL_TEST_INITRD", initrd);
+    fault::run_tests(&mut limited, &folder.join("victim/test.log"))
 }
 
 /// Each program's place in the guest, and where it was built.
