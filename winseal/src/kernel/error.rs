@@ -64,7 +64,6 @@ pub fn check_privileges() -> Result<(), Error> {
 
 /// Turns the verifier's log, which can be megabytes, into its cause.
 pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
-    // Lockdown withdraws these helpers, and securityfs, which would say so, is often not mounted.
     let reason = log.lines().rev().find(|line| {
         !line.is_empty()
             && !line.starts_with("processed ")
@@ -73,7 +72,25 @@ pub(super) fn from_verifier_log(program: &'static str, log: &str) -> Error {
             && !line.starts_with("subprog ")
     });
     match reason.unwrap_or("it gave no reason") {
-        reason if reason.contains("bpf_probe_read#") || reason.contains("bpf_probe_read_kernel#") => Error::Lockdown,
+        // Lockdown withdraws each `bpf_probe_read*` helper for kernel memory. Securityfs would say so, but is often absent.
+        reason if reason.split(' ').any(|word| word.starts_with("bpf_probe_read") && word.contains('#')) => {
+            Error::Lockdown
+        }
         reason => Error::Rejected { program, reason: reason.to_owned() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lockdown_is_recognised_whichever_program_is_refused_first() {
+        let cause = |line: &str| {
+            from_verifier_log("probe", &format!("7: (85) call bpf_probe_read#4\n{line}\nprocessed 8 insns\n"))
+        };
+        assert!(matches!(cause("unknown func bpf_probe_read#4"), Error::Lockdown));
+        assert!(matches!(cause("program of this type cannot use helper bpf_probe_read_str#45"), Error::Lockdown));
+        assert!(matches!(cause("R1 invalid mem access 'scalar'"), Error::Rejected { .. }));
     }
 }
