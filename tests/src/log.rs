@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use winseal::events::read;
+use winseal::events::read::Inquiry;
 use winseal::files::age_keys::read_identities;
 use winseal::files::folders::{Disk, location_of, path_of};
 use winseal_common::record::Header;
@@ -78,7 +78,7 @@ impl<'a> Log<'a> {
         let identities = read_identities(&[self.scratch.path("auditor.key")]).unwrap();
         let request =
             Request { paths: vec![location_of(self.scratch.path(&self.folder))], identities, ..Request::default() };
-        read::verify(&request, Some(&mut Visitor(visit))).unwrap();
+        Inquiry::from(request).verify(Some(&mut Visitor(visit))).unwrap();
     }
 
     /// In the order of runs and segments.

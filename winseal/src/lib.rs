@@ -10,10 +10,13 @@ pub mod cli;
 pub mod events;
 pub mod export;
 pub mod files;
+#[cfg(feature = "http")]
+pub mod http;
 pub mod investigate;
 #[expect(unsafe_code, reason = "the one module that talks to the kernel through raw memory")]
 pub mod kernel;
 pub mod monitor;
+pub mod places;
 #[cfg(feature = "s3")]
 pub mod s3;
 pub mod server;

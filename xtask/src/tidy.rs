@@ -12,10 +12,11 @@ const BINARY: &str = "winseal/src";
 const WITHOUT_IO: [&str; 2] = ["winseal/format/src", "winseal/verify/src"];
 
 /// A module may import only from lower layers.
-const LAYERS: [&[&str]; 6] = [
+const LAYERS: [&[&str]; 7] = [
     &["wire"],
-    &["files"],
+    &["files", "http"],
     &["kernel", "monitor", "s3", "ssh"],
+    &["places"],
     &["events"],
     &["agent", "export", "investigate", "server"],
     &["cli"],

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use winseal::ssh::client::{Client, Connection};
-use winseal::wire::message::{Inbox, MAX_DATA_BYTES, ToAgent, ToServer, join_statement};
+use winseal::wire::message::{Inbox, MAX_DATA_BYTES, REMOTE_COMMAND, ToAgent, ToServer, join_statement};
 
 const CHUNKS_A_SEGMENT: usize = 128;
 const QUIET_PHASE: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ async fn main() {
 
 impl Sender {
     async fn join(client: &Client, host: &str) -> Self {
-        let (mut connection, mut inbox) = (client.connect().await.unwrap(), Inbox::default());
+        let (mut connection, mut inbox) = (client.connect(REMOTE_COMMAND).await.unwrap(), Inbox::default());
         inbox.buffer().append(&mut connection.first_bytes);
         let ToAgent::Hello { challenge, .. } = hear(&mut connection.stream, &mut inbox).await else {
             panic!("no greeting")

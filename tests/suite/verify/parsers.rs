@@ -1,6 +1,6 @@
 //! Seeded mutations of sound input: the quick cousin of the fuzz targets.
 
-use winseal::events::read;
+use winseal::events::read::Inquiry;
 use winseal::files::age_keys::read_identities;
 use winseal::files::folders::location_of;
 use winseal_tests::parsers::{ALL, samples};
@@ -42,8 +42,8 @@ fn change_segments_of(set: &str) {
     let (scratch, mut random, set) = (Scratch::default(), fastrand::Rng::with_seed(2), vectors().join(set));
     scratch.shell(&format!("cp -r {} log", set.join("three-runs").display())).success();
     let identities = read_identities(&[set.join("auditor.key")]).unwrap();
-    let (request, segments) = (
-        Request { paths: vec![location_of(scratch.path("log"))], identities, ..Request::default() },
+    let (inquiry, segments) = (
+        Inquiry::from(Request { paths: vec![location_of(scratch.path("log"))], identities, ..Request::default() }),
         scratch.log("log").segments(),
     );
     for path in segments.iter().cycle().take(500) {
@@ -51,7 +51,7 @@ fn change_segments_of(set: &str) {
         let mut changed = original.clone();
         mutate(&mut changed, &mut random);
         std::fs::write(path, &changed).unwrap();
-        let status = read::verify(&request, None).unwrap().verdict.exit_code();
+        let status = inquiry.verify(None).unwrap().verdict.exit_code();
         assert!(if changed == original { status == 0 } else { [1, 3].contains(&status) }, "{}", hex::encode(&changed));
         std::fs::write(path, original).unwrap();
     }

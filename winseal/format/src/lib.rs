@@ -9,6 +9,7 @@ extern crate alloc;
 
 pub mod acknowledgement;
 pub mod app;
+pub mod bundle;
 pub mod bytes;
 mod checked_aes;
 pub mod checkpoint;

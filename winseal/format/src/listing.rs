@@ -15,6 +15,8 @@ pub struct Listing {
     pub signed_up_to: BTreeMap<[u8; 32], Mark>,
     /// After the last sound record.
     pub end: Cursor,
+    /// That record's time.
+    pub end_time: i64,
     /// After the last record of a kind that a power cut does not undo.
     pub synced: Cursor,
     pub first_part: u64,
@@ -74,6 +76,8 @@ pub struct Listed {
     pub owed: u64,
     /// Once it is whole.
     pub digest: Option<Digest>,
+    /// Of its first `len` bytes, until then.
+    start_digest: Option<Digest>,
     pub is_pruned: bool,
 }
 
@@ -83,6 +87,7 @@ pub struct Retention {
     pub kept_from: (u64, u64),
     pub time: i64,
     pub policy: String,
+    pub mark: Mark,
 }
 
 #[derive(Clone, Debug)]
@@ -95,13 +100,21 @@ pub struct Contact {
 
 impl Listing {
     /// `visit` also gets each entry.
-    pub fn take_part<'a>(&mut self, number: u64, bytes: &'a [u8], mut visit: impl FnMut(&Cursor, i64, Entry<'a>)) {
-        let is_first = !core::mem::replace(&mut self.has_parts, true);
+    pub fn take_part<'a>(&mut self, number: u64, bytes: &'a [u8], visit: impl FnMut(&Cursor, i64, Entry<'a>)) {
+        self.take_from(Cursor::start_of(number), bytes, visit);
+    }
+
+    /// Takes what the last part has after [`Self::end`].
+    pub fn take_more<'a>(&mut self, bytes: &'a [u8], visit: impl FnMut(&Cursor, i64, Entry<'a>)) {
+        self.take_from(self.end.clone(), bytes, visit);
+    }
+
+    fn take_from<'a>(&mut self, mut cursor: Cursor, bytes: &'a [u8], mut visit: impl FnMut(&Cursor, i64, Entry<'a>)) {
+        let (number, is_first) = (cursor.mark.part, !core::mem::replace(&mut self.has_parts, true));
         let expected = if is_first { (0, Digest::default()) } else { (self.end.mark.part + 1, self.end.hash) };
         if is_first {
             self.first_part = number;
         }
-        let mut cursor = Cursor::start_of(number);
         let rest = cursor.read(bytes, |cursor, time, entry| {
             if let Entry::Part { subject, previous, .. } = entry {
                 if !is_first && subject != self.subject {
@@ -133,6 +146,7 @@ impl Listing {
 
     fn take(&mut self, moment: Moment, entry: Entry) {
         let time = moment.time;
+        self.end_time = time;
         match entry {
             Entry::Signer { key, certificate } => drop(self.signers.insert((key, certificate.to_owned()))),
             Entry::Node { folder, login } => {
@@ -157,20 +171,21 @@ impl Listing {
                     .for_each(drop);
                 self.segment(name, moment).begun.get_or_insert(moment.mark);
             }
-            Entry::Arrived { name, len, at } => {
-                self.segment(name, moment).grow(len, at, moment);
+            Entry::Arrived { name, len, at, digest } => {
+                self.segment(name, moment).grow(len, digest, at, moment);
                 self.last_arrival = Some(at);
             }
             Entry::Whole { name, len, digest } => {
                 let listed = self.segment(name, moment);
                 if listed.digest.is_none() {
-                    listed.grow(len, time, moment);
+                    listed.grow(len, None, time, moment);
                     (listed.len, listed.digest, listed.last) = (len, Some(digest), moment);
                 }
             }
             Entry::Pruned { name } => self.segment(name, moment).is_pruned = true,
             Entry::Retention { chain, run, index, policy } => {
-                let retention = Retention { kept_from: (run, index), time, policy: policy.to_owned() };
+                let retention =
+                    Retention { kept_from: (run, index), time, policy: policy.to_owned(), mark: moment.mark };
                 if self.retention.get(&chain).is_none_or(|known| known.kept_from < retention.kept_from) {
                     self.retention.insert(chain, retention);
                 }
@@ -199,9 +214,14 @@ impl Listed {
         self.span.map_or(self.first.time, |(_, last)| last)
     }
 
-    fn grow(&mut self, len: u64, at: i64, moment: Moment) {
+    /// Of its first `len` bytes.
+    pub fn signed_digest(&self) -> Option<Digest> {
+        self.digest.or(self.start_digest)
+    }
+
+    fn grow(&mut self, len: u64, digest: Option<Digest>, at: i64, moment: Moment) {
         if len > self.len && self.digest.is_none() {
-            (self.len, self.last) = (len, moment);
+            (self.len, self.start_digest, self.last) = (len, digest, moment);
             self.span = Some((self.span.map_or(at, |(first, _)| first), at));
         }
     }

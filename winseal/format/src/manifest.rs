@@ -67,11 +67,12 @@ pub enum Entry<'a> {
     Begun {
         name: &'a str,
     },
-    /// This much was there at that time, and is now on disk.
+    /// This much was there at that time, and is now on disk. The first release gave no digest of it.
     Arrived {
         name: &'a str,
         len: u64,
         at: i64,
+        digest: Option<Digest>,
     },
     Whole {
         name: &'a str,
@@ -290,7 +291,12 @@ impl<'a> Entry<'a> {
             7 => Self::Disconnected { reason: text(fields)? },
             8 => Self::Owed { name: text(fields)?, len: fields.varint()? },
             9 => Self::Begun { name: text(fields)? },
-            10 => Self::Arrived { name: text(fields)?, len: fields.varint()?, at: fields.u64()? as i64 },
+            10 => Self::Arrived {
+                name: text(fields)?,
+                len: fields.varint()?,
+                at: fields.u64()? as i64,
+                digest: fields.array().ok(),
+            },
             11 => Self::Whole { name: text(fields)?, len: fields.varint()?, digest: fields.array()? },
             12 => Self::Pruned { name: text(fields)? },
             13 => Self::Retention {
@@ -316,7 +322,10 @@ impl<'a> Entry<'a> {
             Self::Disconnected { reason } => (7, &[Text(reason)]),
             Self::Owed { name, len } => (8, &[Text(name), Number(len)]),
             Self::Begun { name } => (9, &[Text(name)]),
-            Self::Arrived { name, len, at } => (10, &[Text(name), Number(len), Time(at)]),
+            Self::Arrived { name, len, at, digest: None } => (10, &[Text(name), Number(len), Time(at)]),
+            Self::Arrived { name, len, at, digest: Some(digest) } => {
+                (10, &[Text(name), Number(len), Time(at), Bytes(digest)])
+            }
             Self::Whole { name, len, digest } => (11, &[Text(name), Number(len), Bytes(digest)]),
             Self::Pruned { name } => (12, &[Text(name)]),
             Self::Retention { chain, run, index, policy } => {
@@ -374,7 +383,8 @@ mod tests {
             Entry::Disconnected { reason: "a" },
             Entry::Owed { name: "a", len: 1 },
             Entry::Begun { name: "a" },
-            Entry::Arrived { name: "a", len: 1 << 40, at: 3 },
+            Entry::Arrived { name: "a", len: 1 << 40, at: 3, digest: None },
+            Entry::Arrived { name: "a", len: 1, at: 3, digest: Some([3; 32]) },
             Entry::Whole { name: "a", len: 2, digest: [4; 32] },
             Entry::Pruned { name: "a" },
             Entry::Retention { chain: [5; 32], run: 6, index: 7, policy: "a" },

@@ -76,6 +76,11 @@ impl From<Malformed> for HeaderError {
 }
 
 impl SegmentHeader {
+    /// What a file with only the opening holds.
+    pub fn of_opening(opening: &Opening) -> Self {
+        Self { opening: opening.clone(), index: 0, milestone: None, wrapped_key: Vec::new() }
+    }
+
     /// Parses the start of a file, and says how long the header is.
     pub fn parse(file: &[u8]) -> Result<(Self, usize), HeaderError> {
         let mut reader = ByteReader(file.strip_prefix(FILE_MAGIC).ok_or(HeaderError::Damaged)?);

@@ -12,7 +12,6 @@ use winseal_verify::report::FindingReport;
 
 use crate::cli::output::print;
 use crate::cli::verify::CheckArgs;
-use crate::events::read;
 use crate::files::{Doing, now, replace_file, text_file};
 
 #[derive(clap::Args)]
@@ -43,7 +42,7 @@ pub fn run(args: &Args) -> Result<u8> {
     ensure!(!args.reason.trim().is_empty(), "--reason is empty; say what you found out");
     let lock = File::options().create(true).append(true).open(path).doing("open", path)?;
     lock.lock().doing("lock", path)?;
-    let report = read::verify(&args.check.request()?, None)?;
+    let report = args.check.inquiry()?.verify(None)?;
 
     if let Some(id) = args.id.iter().find(|id| report.findings.iter().all(|finding| finding.id != id.trim())) {
         bail!("no finding has the id {}; give the folders and options with which `verify` reported it", printable(id));

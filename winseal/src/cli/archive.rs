@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use tracing::{error, info, warn};
 use winseal_format::text::{counted, human_size, printable, short_time};
 
 use crate::cli::output::{print, print_json};
-use crate::cli::units;
+use crate::cli::{bucket, repeat, units};
 use crate::files::now;
 use crate::s3::{Access, Location, Lock, Locking};
 use crate::server::retention::archive::{Transfer, restore, upload};
@@ -19,7 +19,7 @@ const DEFAULT_RETENTION: Duration = Duration::from_secs(90 * 86400);
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("direction").required(true))]
 #[command(
-    after_help = "The credentials come from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, and from nowhere else.\n\
+    after_help = "The credentials come from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_SESSION_TOKEN, or with --credential-chain from a role.\n\
     Exit status: 0 done, 1 some file was left out, 2 an error."
 )]
 pub struct Args {
@@ -35,12 +35,6 @@ pub struct Args {
     /// Only these hosts; * and ? match anything. Repeat it, or use commas
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
-    /// The storage's address [default: AWS]
-    #[arg(long, value_name = "URL", env = "AWS_ENDPOINT_URL")]
-    endpoint: Option<String>,
-    /// The bucket's region
-    #[arg(long, env = "AWS_REGION", default_value = "us-east-1")]
-    region: String,
     /// Lock each object for this long [default: the bucket's rule, or 90d if it has Object Lock and no rule]
     #[arg(long, value_name = "DURATION", value_parser = units::duration, conflicts_with = "from")]
     retain: Option<Duration>,
@@ -50,6 +44,10 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    pub repeat: repeat::Args,
+    #[command(flatten)]
+    bucket: bucket::Args,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -61,19 +59,13 @@ enum LockMode {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let variable =
-        |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-    let needed =
-        |name| variable(name).with_context(|| format!("{name} is not set; winseal looks for credentials nowhere else"));
-    let access = Access {
-        endpoint: args.endpoint.clone(),
-        region: args.region.clone(),
-        key_id: needed("AWS_ACCESS_KEY_ID")?,
-        secret_key: needed("AWS_SECRET_ACCESS_KEY")?,
-        session_token: variable("AWS_SESSION_TOKEN"),
-    };
+    let access = args.bucket.access()?;
+    args.repeat.run("archive", || round(args, &access).map(Into::into))
+}
+
+fn round(args: &Args, access: &Access) -> Result<u8> {
     let (verb, transfer) = match (&args.to, &args.from) {
-        (Some(location), _) => ("archived", super::block_on(args.upload(&access, location))?),
+        (Some(location), _) => ("archived", super::block_on(args.upload(access, location))?),
         (_, Some(location)) => {
             ("restored", super::block_on(restore(&args.dir, &args.host, &access.open(location, None)?))?)
         }

@@ -90,22 +90,22 @@ pub fn run(args: &Args) -> Result<u8> {
     } else if args.check {
         return check(&Rules::read(&args.rules)?.outcomes, args.json || args.format == Format::Json);
     }
-    let (is_terminal, mut request) = (io::stdout().is_terminal(), args.log.request(true)?);
-    request.progress = progress::bar().filter(|_| !args.follow && !is_terminal);
+    let is_terminal = io::stdout().is_terminal();
+    let inquiry = args.log.inquiry(progress::bar().filter(|_| !args.follow && !is_terminal))?;
     let format = match args.format {
         Format::Text => printer::Format::Text { has_colour: has_colour(args.color, is_terminal) },
         Format::Json => printer::Format::Json,
         Format::Ecs => printer::Format::Ecs,
     };
-    let (filter, mut printer) = (args.filters.filter(request.period), Printer::new(io::stdout(), format));
+    let (filter, mut printer) = (args.filters.filter(inquiry.request.period), Printer::new(io::stdout(), format));
     printer.is_prompt = is_terminal;
     let mut alerts = Alerts { filter, detector: detector(&args.rules)?, printer, highest_level: None };
     let verdict;
     if args.follow {
-        (verdict, alerts) = args.view.follow(request, args.cursor_file.as_deref(), alerts)?;
+        (verdict, alerts) = args.view.follow(inquiry, args.cursor_file.as_deref(), alerts)?;
     } else {
         // A rule can ask about a parent, whose exec may be in any earlier segment.
-        let report = args.view.read(request, &Query::default(), &mut alerts)?;
+        let report = args.view.read(inquiry, &Query::default(), &mut alerts)?;
         alerts.printer.flush()?;
         conclude(&report);
         verdict = report.verdict;

@@ -7,10 +7,9 @@ use anyhow::{Result, ensure};
 use tracing::{info, warn};
 use winseal_verify::finding::Verdict;
 use winseal_verify::report::{Report, UNVERIFIED_RUNS};
-use winseal_verify::request::Request;
 
 use crate::events::index::{Index, Query};
-use crate::events::read::{io_kind, verify};
+use crate::events::read::{Inquiry, io_kind};
 use crate::events::{EventSink, EventStream, KubeAudit, Secrets, View};
 use crate::export::feed::{self, Fed};
 use crate::kernel::signal::stop_flag;
@@ -46,33 +45,36 @@ impl ViewArgs {
         })
     }
 
-    /// It takes the request, so that the progress bar is gone before anything else is printed.
-    pub fn read(&self, request: Request, query: &Query, reader: &mut impl EventSink) -> Result<Report> {
+    /// It takes the inquiry, so that the progress bar is gone before anything else is printed.
+    pub fn read(&self, inquiry: Inquiry, query: &Query, reader: &mut impl EventSink) -> Result<Report> {
         let view = self.view()?;
-        match self.open_index(request, !query.conditions.is_empty())? {
+        match self.open_index(inquiry, !query.conditions.is_empty())? {
             Ok(mut index) => {
                 let chosen = index.choose(query)?;
                 index.read(&chosen, &view, reader).map(|()| index.finish())
             }
-            Err(request) => verify(&request, Some(&mut EventStream::new(reader, &view))),
+            Err(inquiry) => inquiry.verify(Some(&mut EventStream::new(reader, &view))),
         }
     }
 
-    /// The request comes back if no index serves it.
-    pub fn open_index(&self, request: Request, can_narrow: bool) -> Result<Result<Index, Request>> {
+    /// The inquiry comes back if no index serves it.
+    pub fn open_index(&self, inquiry: Inquiry, can_narrow: bool) -> Result<Result<Index, Inquiry>> {
         match &self.index {
+            Some(_) if inquiry.request.disclosure.is_some() => {
+                info!("a bundle is checked whole, so the index is not used")
+            }
             // Who started a process's forebear may be in any earlier segment.
-            Some(folder) if can_narrow && self.kube_audit.is_empty() => return Index::open(folder, request),
+            Some(folder) if can_narrow && self.kube_audit.is_empty() => return Index::open(folder, inquiry),
             Some(_) => info!("the index cannot narrow this question, so the whole period is read"),
             None => {}
         }
-        Ok(Err(request))
+        Ok(Err(inquiry))
     }
 
     /// Returns when a signal asks it to.
-    pub fn follow<S: Fed>(&self, request: Request, cursor_file: Option<&Path>, sink: S) -> Result<(Verdict, S)> {
+    pub fn follow<S: Fed>(&self, inquiry: Inquiry, cursor_file: Option<&Path>, sink: S) -> Result<(Verdict, S)> {
         ensure!(self.index.is_none(), "--follow reads all that arrives, and has no use for --index; leave that out");
-        feed::follow(sink, request, &self.view()?, cursor_file, stop_flag()?)
+        feed::follow(sink, inquiry, &self.view()?, cursor_file, stop_flag()?)
     }
 }
 

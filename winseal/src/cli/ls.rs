@@ -1,20 +1,18 @@
 //! `winseal ls`.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, ensure};
 use winseal_format::text::{human_size, matches_any};
 
 use crate::cli::hold::holds_table;
 use crate::cli::output::{print, print_json, table, to_the_second};
+use crate::cli::places::{self, Folders};
 use crate::investigate::inventory::{self, Inventory};
 
 #[derive(clap::Args)]
 #[command(after_help = "Nothing here is checked: that is what `verify` does.")]
 pub struct Args {
-    /// An agent's folder, a server's, or one host's part of it
-    #[arg(required = true, value_name = "DIR")]
-    dirs: Vec<PathBuf>,
+    #[command(flatten)]
+    places: places::Args,
     /// Only these hosts; * and ? match anything. Repeat it, or use commas
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
@@ -30,7 +28,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let mut inventory = inventory::take(&args.dirs, args.history)?;
+    let opened = args.places.open(Folders::AsTheyChange)?;
+    let mut inventory = inventory::take(&opened.places, &opened.paths, &args.host, args.history)?;
     inventory.hosts.retain(|host| args.host.is_empty() || matches_any(&args.host, &host.host));
     ensure!(args.host.is_empty() || !inventory.hosts.is_empty(), "no host matches --host");
     match args {

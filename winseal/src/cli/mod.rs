@@ -3,12 +3,14 @@
 mod ack;
 #[cfg(feature = "s3")]
 mod archive;
+mod bucket;
 mod completions;
 mod config;
 mod detect;
 mod diagnostics;
 mod doctor;
 mod events;
+mod export;
 mod filters;
 mod hold;
 mod keygen;
@@ -17,15 +19,19 @@ mod ls;
 mod manual;
 mod names;
 mod output;
+mod places;
 mod progress;
 mod prune;
 mod reading;
 mod receive;
 mod recording_filter;
+mod repeat;
 mod report;
+mod route;
 mod rules;
 mod run;
 mod selection;
+mod send;
 mod serve;
 mod sessions;
 mod show;
@@ -37,6 +43,7 @@ mod tree;
 mod units;
 mod unpin;
 mod verify;
+mod witness;
 
 use std::process::ExitCode;
 
@@ -68,6 +75,8 @@ enum Command {
     Serve(serve::Args),
     /// Do the same for one agent on stdin and stdout, as a forced command of OpenSSH
     Receive(receive::Args),
+    /// Let one reader read a store on stdin and stdout, as a forced command of OpenSSH
+    Send(send::Args),
     /// List hosts, time spans and sizes, with no key
     Ls(ls::Args),
     /// Remove a server's oldest segments, by age or size
@@ -79,6 +88,10 @@ enum Command {
     Archive(archive::Args),
     /// Say whether a log is whole, and where it is not
     Verify(verify::Args),
+    /// Check with no secret that a store only grows, and have that timestamped
+    Witness(Box<witness::Args>),
+    /// Write a period of some hosts into one file that an outsider can read and check
+    Export(Box<export::Args>),
     /// Record that an incomplete or lossy finding was looked into
     Ack(ack::Args),
     /// Search, export or follow the verified events of a log
@@ -113,6 +126,11 @@ fn dispatch() -> Result<u8> {
     let command = Command::from_arg_matches(&program()?.get_matches())?;
     diagnostics::start(match &command {
         Command::Run(args) => args.is_service(),
+        Command::Verify(args) => args.repeat.every.is_some(),
+        Command::Witness(args) => args.repeat.every.is_some(),
+        Command::Prune(args) => args.repeat.every.is_some(),
+        #[cfg(feature = "s3")]
+        Command::Archive(args) => args.repeat.every.is_some(),
         other => matches!(other, Command::Serve(_)),
     });
     match command {
@@ -131,6 +149,9 @@ fn dispatch() -> Result<u8> {
         #[cfg(feature = "s3")]
         Command::Archive(args) => archive::run(&args),
         Command::Verify(args) => verify::run(&args),
+        Command::Witness(args) => witness::run(&args),
+        Command::Export(args) => export::run(&args),
+        Command::Send(args) => send::run(&args),
         Command::Ack(args) => ack::run(&args),
         Command::Show(args) => events::quiet_on_closed_pipe(show::run(&args)),
         Command::Detect(args) => events::quiet_on_closed_pipe(detect::run(&args)),

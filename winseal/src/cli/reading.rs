@@ -4,19 +4,21 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use jiff::civil::Date;
 use winseal_format::Digest;
 use winseal_format::acknowledgement::Acknowledgement;
-use winseal_format::checkpoint::Checkpoint;
 use winseal_format::text::is_host_name;
 use winseal_verify::period::Period;
-use winseal_verify::request::Request;
+use winseal_verify::request::{Progress, Request};
+use winseal_verify::timestamps::{Timestamp, Timestamps};
 
+use crate::cli::places::{self, Folders, Opened};
 use crate::cli::units;
+use crate::events::read::Inquiry;
 use crate::files::age_keys::read_identities;
-use crate::files::folders::location_of;
-use crate::files::{self, text_file};
+use crate::files::manifest::read_checkpoint;
+use crate::files::{self, text_file, timestamps};
 use crate::ssh::manifest_key::read_server_keys;
 
 const NOT_A_CHAIN_ID: &str = "a chain id is the 64 hexadecimal digits that the agent printed at its first start";
@@ -24,10 +26,9 @@ const NOT_A_CHAIN_ID: &str = "a chain id is the 64 hexadecimal digits that the a
 #[derive(clap::Args)]
 #[group(id = "reading")]
 pub struct Args {
-    /// An agent's folder, a server's, or one host's part of it. Copies count once
-    #[arg(required = true, value_name = "DIR")]
-    dirs: Vec<PathBuf>,
-    /// An auditor's or reader's private key. Repeat for several
+    #[command(flatten)]
+    places: places::Args,
+    /// An auditor's or reader's private key, or that of a bundle's recipient. Repeat for several
     #[arg(long, required = true, value_name = "FILE")]
     key: Vec<PathBuf>,
     /// The chain that the log must be, or a file with one chain id a line. Repeat for several
@@ -39,15 +40,21 @@ pub struct Args {
     /// What `verify --save-checkpoint` wrote earlier. The manifests must still have all that they had then
     #[arg(long, value_name = "FILE", requires = "server_key")]
     checkpoint: Option<PathBuf>,
+    /// A timestamping authority's certificate or its issuer's, to check timestamps with. Repeat for several
+    #[arg(long, value_name = "FILE", requires = "server_key")]
+    tsa_cert: Vec<PathBuf>,
+    /// The timestamps that `witness --tsa` keeps [default: those of a bundle, or beside --checkpoint]
+    #[arg(long, value_name = "DIR", requires = "tsa_cert")]
+    timestamps: Option<PathBuf>,
     /// Only these hosts; * and ? match anything. Repeat it, or use commas
     #[arg(long, value_name = "PATTERN", value_delimiter = ',', value_parser = super::units::host_pattern)]
     host: Vec<String>,
     /// Only from this time on, as in 2026-03-01T12:30:00Z or 2h
-    #[arg(long, value_name = "TIME", value_parser = units::time)]
-    since: Option<i64>,
+    #[arg(long, value_name = "TIME", value_parser = time_text)]
+    since: Option<String>,
     /// Only up to this time
-    #[arg(long, value_name = "TIME", value_parser = until)]
-    until: Option<Until>,
+    #[arg(long, value_name = "TIME", value_parser = time_text)]
+    until: Option<String>,
     /// The file in which `winseal ack` records the findings that were looked into
     #[arg(long, value_name = "FILE")]
     pub acks: Option<PathBuf>,
@@ -64,26 +71,62 @@ struct Until {
 }
 
 impl Args {
-    pub fn request(&self, is_live: bool) -> Result<Request> {
+    /// For the commands that read events, which let a running agent's heartbeat stand for a close.
+    pub fn inquiry(&self, progress: Option<Box<dyn Progress>>) -> Result<Inquiry> {
+        let (mut inquiry, _) = self.open(true, Folders::AsTheyChange)?;
+        inquiry.request.progress = progress;
+        Ok(inquiry)
+    }
+
+    /// Also returns the timestamps that it has read.
+    pub fn open(&self, is_live: bool, folders: Folders) -> Result<(Inquiry, Vec<Timestamp>)> {
+        let mut request = self.request(is_live)?;
+        let Opened { places, paths, bundle } = self.places.open(folders)?;
+        let beside = self.checkpoint.as_deref().map(timestamps::folder_beside).filter(|folder| folder.exists());
+        let mut stamps = match self.timestamps.as_ref().or(beside.as_ref()) {
+            Some(folder) => timestamps::read(folder, request.period)?,
+            None => Vec::new(),
+        };
+        if let Some(bundle) = &bundle {
+            winseal_verify::bundle::open(&mut request, &bundle.contents, &bundle.enclosure()?)
+                .with_context(|| bundle.root.to_string())?;
+            stamps.extend(bundle.timestamps()?);
+        }
+        ensure!(
+            self.tsa_cert.is_empty() || !stamps.is_empty() || bundle.is_some(),
+            "there is no timestamp for --tsa-cert to check; give the --checkpoint of `winseal witness --tsa`, or --timestamps"
+        );
+        let authorities = timestamps::read_authorities(&self.tsa_cert)?;
+        request.timestamps = Timestamps::check(&stamps, &authorities, |subject| request.asks_for(subject));
+        Ok((Inquiry { request: Request { paths, ..request }, places: places.into() }, stamps))
+    }
+
+    fn request(&self, is_live: bool) -> Result<Request> {
         crate::kernel::keep_freed_memory();
         let mut pinned_chains = BTreeSet::new();
         for chain in &self.chain {
             pinned_chains.extend(read_chains(chain)?);
         }
+        let (since, until) =
+            (self.since.as_deref().map(units::time).transpose(), self.until.as_deref().map(until).transpose());
         let server_keys = read_server_keys(&self.server_key)?;
         Ok(Request {
             hosts: self.host.clone(),
-            period: period(self.since, self.until)?,
+            period: period(since.map_err(Error::msg)?, until.map_err(Error::msg)?)?,
             acknowledgements: self.acks.as_deref().map(read_acknowledgements).transpose()?.unwrap_or_default(),
             server_keys,
             checkpoint: self.checkpoint.as_deref().map(read_checkpoint).transpose()?.unwrap_or_default(),
-            paths: self.dirs.iter().map(location_of).collect(),
             identities: read_identities(&self.key)?,
             pinned_chains,
             max_heartbeat_age: is_live.then_some(self.max_heartbeat_age),
             ..Request::default()
         })
     }
+}
+
+/// An age is kept as text, so that each round of `--every` counts it from its own start.
+fn time_text(text: &str) -> Result<String, String> {
+    units::time(text).map(|_| text.to_owned())
 }
 
 fn until(text: &str) -> Result<Until, String> {
@@ -155,11 +198,6 @@ fn hosts_on_line(entry: &str) -> Vec<&str> {
 /// Whatever follows it on its line is a comment.
 fn first_word(entry: &str) -> &str {
     entry.split(|gap: char| gap.is_whitespace() || ",;#".contains(gap)).next().unwrap_or_default().trim_matches('"')
-}
-
-fn read_checkpoint(path: &Path) -> Result<Checkpoint, files::Error> {
-    Checkpoint::parse(text_file::entries(&text_file::read(path)?))
-        .map_err(|(line, cause)| files::Error::invalid_line(path, line, cause))
 }
 
 fn read_chains(id_or_file: &str) -> Result<Vec<Digest>> {

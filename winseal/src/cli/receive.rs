@@ -1,17 +1,17 @@
 //! `winseal receive`.
 
 use std::fs::File;
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::cli::store::QuotaArgs;
+use crate::cli::store::{ForcedArgs, QuotaArgs};
 use crate::files::{Doing, create_folder, create_whole};
 use crate::kernel::secret::random;
 use crate::server::receive;
 use crate::server::store::root::DEFAULT_KEY_FILE;
 use crate::ssh;
+use crate::ssh::server::Role;
 
 #[derive(clap::Args)]
 #[command(
@@ -24,23 +24,18 @@ pub struct Args {
     /// An OpenSSH private key to sign the manifests with [default: DIR/server.key, made if it is missing]
     #[arg(long, value_name = "FILE")]
     host_key: Option<PathBuf>,
-    /// Hang up when a line is removed from this file [default: ~/.ssh/authorized_keys]
-    #[arg(long, value_name = "FILE")]
-    authorized_keys: Option<PathBuf>,
+    #[command(flatten)]
+    forced: ForcedArgs,
     #[command(flatten)]
     quotas: QuotaArgs,
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    ensure!(
-        !std::io::stdin().is_terminal(),
-        "this command is for sshd to run when an agent logs in; see `winseal receive --help`"
-    );
+    let authorized_keys = args.forced.check(Role::Agent)?;
     let host_key = args.host_key.clone().map_or_else(|| default_key(&args.dir), Ok)?;
     let store = args.quotas.open(&args.dir, &host_key)?;
-    let authorized_keys =
-        args.authorized_keys.clone().or_else(|| Some(std::env::home_dir()?.join(".ssh/authorized_keys")));
-    super::block_on(receive::receive_on_stdio(store, authorized_keys.as_deref())).map(|()| 0)
+    super::block_on(receive::receive_on_stdio(store, authorized_keys.as_deref(), args.quotas.max_connections_per_key))
+        .map(|()| 0)
 }
 
 fn default_key(dir: &Path) -> Result<PathBuf> {

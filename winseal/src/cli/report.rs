@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use tracing::info;
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, conclude};
 use crate::cli::{detect, filters, progress, reading};
@@ -43,12 +42,12 @@ pub fn run(args: &Args) -> Result<u8> {
     );
     ensure!(std::path::absolute(&args.out)?.with_file_name("").is_dir(), "the folder of {shown} does not exist");
 
-    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
-    let mut page = Page::new(args.filters.filter(request.period), detect::detector(&args.rules)?);
+    let inquiry = args.log.inquiry(progress::bar())?;
+    let mut page = Page::new(args.filters.filter(inquiry.request.period), detect::detector(&args.rules)?);
     let secrets = if args.no_mask { Secrets::Shown } else { Secrets::Masked };
     let mut view = args.view.clone();
     view.mask = !args.no_mask;
-    let report = view.read(request, &Query::default(), &mut page)?;
+    let report = view.read(inquiry, &Query::default(), &mut page)?;
     files::write_private(&args.out, page.render(&report, secrets, files::now()).as_bytes())?;
     info!("wrote {shown}; the verdict is {}", report.verdict.name());
     Ok(conclude(&report))

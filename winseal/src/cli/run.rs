@@ -16,7 +16,7 @@ use winseal_format::text::{MAX_HOST_NAME_BYTES, escape, is_host_name, shell_word
 use crate::agent::state::folder::AgentFolder;
 use crate::agent::state::spool::Bound;
 use crate::agent::{self, FlushPolicy, Flushing};
-use crate::cli::{name_of, selection, units};
+use crate::cli::{name_of, route, selection, units};
 use crate::files::age_keys::{self, MAX_RECIPIENTS, Recipient, recipients_of};
 use crate::kernel::gate::Holding;
 use crate::kernel::{self, Selection};
@@ -76,6 +76,8 @@ pub struct Args {
     /// An OpenSSH known_hosts file with the server's key
     #[arg(long, value_name = "FILE", help_heading = "Server")]
     known_hosts: Option<PathBuf>,
+    #[command(flatten)]
+    route: route::Args,
     /// How long to wait for the server when stopping
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = units::duration, help_heading = "Server")]
     drain_timeout: Duration,
@@ -336,15 +338,17 @@ impl Args {
         match (self.remote(), &self.ssh_key, &self.known_hosts) {
             (Some(remote), Some(key), Some(known_hosts)) => {
                 ensure!((1 << 20..=1 << 30).contains(&self.rekey_limit), "--rekey-limit must be from 1MiB to 1GiB");
-                let mut client = Client::new(remote.clone(), key, known_hosts)?;
+                let mut client = self.route.client(remote.clone(), key, known_hosts)?;
                 client.rekey_bytes = self.rekey_limit as usize;
                 Ok(Some(client))
             }
             (Some(_), ..) => {
                 bail!("--remote needs --ssh-key to log in with, and --known-hosts to check the server's key")
             }
-            (None, None, None) => Ok(None),
-            (None, ..) => bail!("--ssh-key and --known-hosts are for a server; add --remote ssh://USER@HOST:PORT"),
+            (None, None, None) if self.route.is_empty() => Ok(None),
+            (None, ..) => bail!(
+                "--ssh-key, --known-hosts, --ssh-cert, --jump and --proxy are for a server; add --remote ssh://USER@HOST:PORT"
+            ),
         }
     }
 

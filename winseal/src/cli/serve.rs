@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::cli::store::QuotaArgs;
 use crate::server::receive;
-use crate::ssh::server::Server;
+use crate::ssh::server::{KeyFiles, Server};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +22,12 @@ pub struct Args {
     /// The agents' public keys, as in OpenSSH. Changes take effect within seconds
     #[arg(long, value_name = "FILE")]
     authorized_keys: PathBuf,
+    /// The public keys that may read the store over ssh://, and not write. In the same form
+    #[arg(long, value_name = "FILE")]
+    reading_keys: Option<PathBuf>,
+    /// An OpenSSH certificate for --host-key
+    #[arg(long, value_name = "FILE")]
+    host_cert: Option<PathBuf>,
     #[command(flatten)]
     quotas: QuotaArgs,
     /// Serve /metrics, /healthz and /readyz over HTTP here, as in 127.0.0.1:9478
@@ -30,8 +36,19 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let ssh = Server::new(&args.host_key, &args.authorized_keys)?;
+    let ssh = Server::new(&KeyFiles {
+        host_key: &args.host_key,
+        host_certificate: args.host_cert.as_deref(),
+        agents: &args.authorized_keys,
+        readers: args.reading_keys.as_deref(),
+    })?;
     let store = args.quotas.open(&args.dir, &args.host_key)?;
-    super::block_on(receive::serve(store, &args.listen, ssh, args.metrics.as_deref()))?;
+    super::block_on(receive::serve(
+        store,
+        &args.listen,
+        ssh,
+        args.metrics.as_deref(),
+        args.quotas.max_connections_per_key as usize,
+    ))?;
     Ok(0)
 }

@@ -5,7 +5,6 @@ use std::io::Write;
 use anyhow::Result;
 use tracing::warn;
 use winseal_format::text::{short_time, to_safe_json};
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, print_and_conclude};
 use crate::cli::output::table;
@@ -39,10 +38,10 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
-    let filter = args.filters.filter(request.period);
+    let inquiry = args.log.inquiry(progress::bar())?;
+    let filter = args.filters.filter(inquiry.request.period);
     let (query, mut sessions) = (Query::of_sessions(&filter), Sessions::new(filter));
-    let report = args.view.read(request, &query, &mut sessions)?;
+    let report = args.view.read(inquiry, &query, &mut sessions)?;
     if sessions.is_cut {
         warn!("{CUT}");
     }

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::ColorChoice;
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, conclude};
 use crate::cli::output::has_colour;
 use crate::cli::{filters, progress, reading};
 use crate::events::filter::Filter;
 use crate::events::index::Query;
+use crate::events::read::Inquiry;
 use crate::export::output::{Output, Search};
 use crate::export::printer::{self, Printer};
 
@@ -63,12 +63,11 @@ enum Format {
 
 pub fn run(args: &Args) -> Result<u8> {
     let is_terminal = io::stdout().is_terminal();
-    let mut request = args.log.request(true)?;
     // On a terminal, the events are progress enough.
-    request.progress = progress::bar().filter(|_| !args.follow && (!is_terminal || args.out.is_some()));
-    let filter = Filter { with_internal: args.all, ..args.filters.filter(request.period) };
+    let inquiry = args.log.inquiry(progress::bar().filter(|_| !args.follow && (!is_terminal || args.out.is_some())))?;
+    let filter = Filter { with_internal: args.all, ..args.filters.filter(inquiry.request.period) };
     let format = match (args.format, &args.out) {
-        (Format::Parquet, Some(folder)) => return export(args, request, filter, folder),
+        (Format::Parquet, Some(folder)) => return export(args, inquiry, filter, folder),
         (Format::Parquet, None) => bail!("--format parquet writes many files; give their folder with --out"),
         (_, Some(_)) => bail!("--out is for --format parquet; redirect the other formats with > FILE"),
         (Format::Text, _) => printer::Format::Text { has_colour: has_colour(args.color, is_terminal) },
@@ -80,20 +79,20 @@ pub fn run(args: &Args) -> Result<u8> {
     output.is_prompt = is_terminal;
     let mut search = Search { filter, with_rejected: args.unverified, output };
     if args.follow {
-        return Ok(args.view.follow(request, args.cursor_file.as_deref(), search)?.0.exit_code());
+        return Ok(args.view.follow(inquiry, args.cursor_file.as_deref(), search)?.0.exit_code());
     }
-    let report = args.view.read(request, &query_of(&search), &mut search)?;
+    let report = args.view.read(inquiry, &query_of(&search), &mut search)?;
     search.output.flush()?;
     Ok(conclude(&report))
 }
 
 #[cfg(not(feature = "parquet"))]
-fn export(_: &Args, _: Request, _: Filter, _: &Path) -> Result<u8> {
+fn export(_: &Args, _: Inquiry, _: Filter, _: &Path) -> Result<u8> {
     bail!("this winseal was built without Parquet; build it with the `parquet` feature, or use --format csv")
 }
 
 #[cfg(feature = "parquet")]
-fn export(args: &Args, request: Request, filter: Filter, folder: &Path) -> Result<u8> {
+fn export(args: &Args, inquiry: Inquiry, filter: Filter, folder: &Path) -> Result<u8> {
     use anyhow::{Context, ensure};
     use tracing::info;
     use winseal_format::text::counted;
@@ -103,7 +102,7 @@ fn export(args: &Args, request: Request, filter: Filter, folder: &Path) -> Resul
     ensure!(!args.follow, "a Parquet file cannot grow; export each finished day with --since and --until");
     let output = Dataset::create(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let mut search = Search { filter, with_rejected: args.unverified, output };
-    let report = args.view.read(request, &query_of(&search), &mut search)?;
+    let report = args.view.read(inquiry, &query_of(&search), &mut search)?;
     search.output.flush().with_context(|| format!("cannot write to {}", folder.display()))?;
     info!(
         "wrote {} in {} below {}",

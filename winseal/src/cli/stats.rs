@@ -5,7 +5,6 @@ use std::io::Write;
 use anyhow::Result;
 use tracing::warn;
 use winseal_format::text::{counted, rfc3339, shell_word, short_time, to_safe_json};
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, print_and_conclude};
 use crate::cli::output::table_of;
@@ -43,12 +42,12 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
-    let filter = args.filters.filter(request.period);
+    let inquiry = args.log.inquiry(progress::bar())?;
+    let filter = args.filters.filter(inquiry.request.period);
     let distinct = args.by.iter().enumerate().filter(|(position, field)| !args.by[..*position].contains(field));
     let fields: Vec<Field> = distinct.map(|(_, field)| *field).collect();
     let (query, mut stats) = (Query::of(&filter), Stats::new(filter, fields.clone()));
-    let report = args.view.read(request, &query, &mut stats)?;
+    let report = args.view.read(inquiry, &query, &mut stats)?;
     if stats.left_out > 0 {
         let events = counted(stats.left_out, "event");
         warn!(

@@ -1,5 +1,6 @@
-//! The options of the commands that write to a server's store.
+//! The options of the commands that work on a server's store.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -7,10 +8,13 @@ use anyhow::{Result, ensure};
 use winseal_verify::server_keys::ServerKeys;
 
 use crate::cli::units;
+use crate::files::Readers;
 use crate::server::retention::prune::store_listing;
+use crate::server::store::group::readers_of;
 use crate::server::store::root::{DEFAULT_KEY_FILE, Quotas, Store, require_store};
 use crate::ssh::keys::public_line_of;
 use crate::ssh::manifest_key::{read_server_keys, signer_for};
+use crate::ssh::server::Role;
 
 #[derive(clap::Args)]
 pub struct QuotaArgs {
@@ -20,6 +24,19 @@ pub struct QuotaArgs {
     /// How many hosts' folders one SSH key may make
     #[arg(long, value_name = "COUNT", default_value = "100000", value_parser = clap::value_parser!(u32).range(1..))]
     max_hosts: u32,
+    /// How many connections one SSH key may have at once
+    #[arg(long, value_name = "COUNT", default_value = "8192", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_connections_per_key: u32,
+    /// Let the group of the store's files read the logs, and never a key
+    #[arg(long)]
+    group_readable: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ForcedArgs {
+    /// Hang up when a line is removed from this file [default: ~/.ssh/authorized_keys]
+    #[arg(long, value_name = "FILE")]
+    authorized_keys: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -35,13 +52,28 @@ pub struct OperatorArgs {
     former_key: Vec<String>,
 }
 
+impl ForcedArgs {
+    /// Fails unless sshd has started this for a client of that role. Returns the file to watch.
+    pub fn check(&self, role: Role) -> Result<Option<PathBuf>> {
+        ensure!(
+            !std::io::stdin().is_terminal(),
+            "this command is for sshd to run when somebody logs in; see its --help"
+        );
+        let wanted =
+            std::env::var("SSH_ORIGINAL_COMMAND").ok().and_then(|command| Role::of_command(command.as_bytes()));
+        ensure!(wanted.is_none_or(|wanted| wanted == role), role.refusal());
+        Ok(self.authorized_keys.clone().or_else(|| Some(std::env::home_dir()?.join(".ssh/authorized_keys"))))
+    }
+}
+
 impl QuotaArgs {
     pub fn open(&self, dir: &Path, host_key: &Path) -> Result<Arc<Store>> {
         ensure!(
             self.quota.is_none_or(|quota| quota >= 64 << 10),
             "--quota must be at least 64KiB; leave it out for no limit"
         );
-        let store = Store::open(
+        let store = Store::open_for(
+            if self.group_readable { Readers::Group } else { Readers::Owner },
             dir,
             signer_for(host_key)?,
             Quotas { bytes_a_host: self.quota, hosts_a_key: self.max_hosts as usize },
@@ -72,6 +104,6 @@ impl OperatorArgs {
         );
         // Files that root made would lock the server out of its own manifest.
         crate::kernel::become_owner_of(&self.dir)?;
-        Ok((Store::open(&self.dir, signer, Quotas::default())?, server_keys))
+        Ok((Store::open_for(readers_of(&self.dir), &self.dir, signer, Quotas::default())?, server_keys))
     }
 }

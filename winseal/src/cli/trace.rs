@@ -3,13 +3,11 @@
 use anyhow::{Result, ensure};
 use tracing::warn;
 use winseal_verify::finding::Verdict;
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, conclude, print_and_conclude};
 use crate::cli::{progress, reading};
 use crate::events::EventStream;
 use crate::events::filter::PathPattern;
-use crate::events::read::verify;
 use crate::investigate::trace::{self, Direction, Flows, Limits, Target};
 
 const NOT_FOUND: &str =
@@ -64,14 +62,14 @@ pub fn run(args: &Args) -> Result<u8> {
         (Some(target), _) => (target, Direction::Back),
         (_, target) => (target.as_ref().expect("clap requires one"), Direction::Forward),
     };
-    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
+    let inquiry = args.log.inquiry(progress::bar())?;
     let limits = Limits { depth: args.depth, stops: args.stop_at.clone(), with_background: args.all };
-    let (view, period) = (args.view.view()?, request.period);
-    let ((trace, is_coarse), report) = match args.view.open_index(request, true)? {
+    let (view, period) = (args.view.view()?, inquiry.request.period);
+    let ((trace, is_coarse), report) = match args.view.open_index(inquiry, true)? {
         Ok(mut index) => (trace::with_index(&mut index, &view, (target, direction, period), &limits)?, index.finish()),
-        Err(request) => {
+        Err(inquiry) => {
             let mut flows = Flows::new(target.clone(), direction, period);
-            let report = verify(&request, Some(&mut EventStream::new(&mut flows, &view)))?;
+            let report = inquiry.verify(Some(&mut EventStream::new(&mut flows, &view)))?;
             let is_coarse = flows.is_coarse;
             ((flows.trace(&limits), is_coarse), report)
         }

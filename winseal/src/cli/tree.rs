@@ -5,7 +5,6 @@ use std::io::Write;
 use anyhow::Result;
 use tracing::warn;
 use winseal_format::text::to_safe_json;
-use winseal_verify::request::Request;
 
 use crate::cli::events::{EXIT_HELP, ViewArgs, print_and_conclude};
 use crate::cli::{filters, progress, reading};
@@ -35,10 +34,10 @@ enum Format {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let request = Request { progress: progress::bar(), ..args.log.request(true)? };
-    let filter = args.filters.filter(request.period);
+    let inquiry = args.log.inquiry(progress::bar())?;
+    let filter = args.filters.filter(inquiry.request.period);
     let (query, mut family) = (Query::of_sessions(&filter), Family::new(filter));
-    let report = args.view.read(request, &query, &mut family)?;
+    let report = args.view.read(inquiry, &query, &mut family)?;
     if family.is_cut {
         warn!("{CUT}");
     }

@@ -1,5 +1,6 @@
 //! `winseal verify`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use winseal_format::text::printable;
 use winseal_verify::finding::{Kind, Verdict};
 use winseal_verify::period::Period;
 use winseal_verify::report::Report;
-use winseal_verify::request::Request;
 
 use crate::cli::output::{print, print_json};
-use crate::cli::{progress, reading, units};
-use crate::events::read;
+use crate::cli::places::Folders;
+use crate::cli::{progress, reading, repeat, units};
+use crate::events::read::Inquiry;
 use crate::files::{replace_file, text_file};
+use crate::monitor::Round;
 
 #[derive(clap::Args)]
 #[group(id = "verify")]
@@ -29,6 +31,8 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    pub repeat: repeat::Args,
 }
 
 /// The options that decide what the findings are.
@@ -48,24 +52,32 @@ pub struct CheckArgs {
 }
 
 impl CheckArgs {
-    pub fn request(&self) -> Result<Request> {
+    pub fn inquiry(&self) -> Result<Inquiry> {
         let lists = self.expect_hosts.iter().map(|hosts| reading::read_hosts(hosts)).collect::<Result<Vec<_>>>()?;
-        let expected_hosts = lists.into_iter().flatten().collect();
-        Ok(Request { max_gap: self.max_gap, expected_hosts, progress: progress::bar(), ..self.log.request(self.live)? })
+        let (mut inquiry, _) = self.log.open(self.live, Folders::AsTheyChange)?;
+        let request = &mut inquiry.request;
+        (request.max_gap, request.progress) = (self.max_gap, progress::bar());
+        request.expected_hosts = lists.into_iter().flatten().collect();
+        Ok(inquiry)
     }
 }
 
 pub fn run(args: &Args) -> Result<u8> {
-    let request = args.check.request()?;
+    // A mistake in the options ends it at once. After that, each round reads their files anew.
+    let mut first = Some(args.check.inquiry()?);
+    args.repeat.run("verify", || round(args, first.take().map_or_else(|| args.check.inquiry(), Ok)?))
+}
+
+fn round(args: &Args, inquiry: Inquiry) -> Result<Round> {
     if let Some(path) = args.save_checkpoint.as_ref().filter(|path| path.metadata().is_ok_and(|file| file.len() > 0)) {
         let is_checkpoint = Checkpoint::parse(text_file::entries(&text_file::read(path)?)).is_ok();
         ensure!(is_checkpoint, "{} is not a checkpoint, and would be overwritten; choose another path", path.display());
     }
-    let report = read::verify(&request, None)?;
+    let (report, request) = (inquiry.verify(None)?, &inquiry.request);
     let is_everything = request.hosts.is_empty() && request.period == Period::default();
     let is_stale = |id: &&String| is_everything && report.findings.iter().all(|finding| finding.id != **id);
     let stale: Vec<String> = request.acknowledgements.iter().map(|known| &known.id).filter(is_stale).cloned().collect();
-    drop(request);
+    drop(inquiry);
     if !stale.is_empty() {
         let ids = printable(&stale.join(", "));
         warn!(
@@ -74,7 +86,13 @@ pub fn run(args: &Args) -> Result<u8> {
     }
     if args.json { print_json(&report) } else { print(&report.to_string()) }?;
     args.save_checkpoint.iter().try_for_each(|path| save_checkpoint(path, &report))?;
-    Ok(report.verdict.exit_code())
+    let mut hosts = BTreeMap::<&String, Verdict>::new();
+    for host in &report.hosts {
+        hosts.entry(&host.host).and_modify(|worst| *worst = host.verdict.max(*worst)).or_insert(host.verdict);
+    }
+    let hosts = hosts.into_iter().map(|(host, verdict)| (host.clone(), verdict.exit_code())).collect();
+    let findings = Some(report.findings.iter().filter(|finding| finding.acknowledged.is_none()).count());
+    Ok(Round { findings, hosts, ..report.verdict.exit_code().into() })
 }
 
 /// A checkpoint of a store that was interfered with would make the interference the new truth.

@@ -1,9 +1,11 @@
-//! Runs the verifier on this machine's files and threads. Every record that is shown comes through here.
+//! Runs the verifier on a reader's places and this machine's threads. Every record that is shown comes through here.
 
 use std::io;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use rayon::prelude::*;
+use winseal_verify::bundle::export::Selection;
 use winseal_verify::report::Report;
 use winseal_verify::request::Request;
 use winseal_verify::sink::Sink;
@@ -12,19 +14,39 @@ use winseal_verify::workers::{OneThread, Workers};
 use winseal_verify::{Chosen, Error};
 
 use crate::files;
-use crate::files::folders::Disk;
+use crate::places::Places;
+
+/// A request, and where its logs are.
+#[derive(Default)]
+pub struct Inquiry {
+    pub request: Request,
+    pub places: Arc<Places>,
+}
 
 struct Pool;
 
-pub fn verify(request: &Request, sink: Option<&mut (dyn Sink + '_)>) -> Result<Report> {
-    winseal_verify::verify(request, &Disk, &Pool, sink).map_err(explained)
+impl From<Request> for Inquiry {
+    /// For logs in folders.
+    fn from(request: Request) -> Self {
+        Self { request, places: Arc::default() }
+    }
 }
 
-pub fn read_again(request: &Request, chosen: &Chosen, sink: &mut dyn Sink) -> Result<Report> {
-    winseal_verify::read_again(request, chosen, &Disk, &Pool, sink).map_err(explained)
+impl Inquiry {
+    pub fn verify(&self, sink: Option<&mut (dyn Sink + '_)>) -> Result<Report> {
+        winseal_verify::verify(&self.request, &*self.places, &Pool, sink).map_err(explained)
+    }
+
+    pub fn read_again(&self, chosen: &Chosen, sink: &mut dyn Sink) -> Result<Report> {
+        winseal_verify::read_again(&self.request, chosen, &*self.places, &Pool, sink).map_err(explained)
+    }
+
+    pub fn export(&self, selection: &mut Selection) -> Result<Report> {
+        winseal_verify::export(&self.request, &*self.places, &Pool, selection).map_err(explained)
+    }
 }
 
-fn explained(error: Error) -> anyhow::Error {
+pub fn explained(error: Error) -> anyhow::Error {
     match error {
         Error::Failed(failure) => unboxed(failure),
         error => error.into(),

@@ -1,5 +1,8 @@
-//! Events as text, JSON, ECS, CSV and Parquet, once or as a feed. Recorded text is hostile, and stays text.
+//! Events as text, JSON, ECS, CSV and Parquet, once or as a feed, and segments as a bundle.
+//!
+//! Recorded text is hostile, and stays text.
 
+pub mod bundle;
 mod columns;
 mod csv;
 mod ecs;

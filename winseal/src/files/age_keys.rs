@@ -57,11 +57,15 @@ pub fn generate(path: &Path) -> Result<Recipient, Error> {
 
 /// Encrypts a secret as an age file. Call it within `with_secrets`: age leaves copies about.
 pub fn wrap(secret: &impl Wrapped, recipients: &[Recipient]) -> Vec<u8> {
+    encrypt(bytemuck::bytes_of(secret), recipients)
+}
+
+pub fn encrypt(plaintext: &[u8], recipients: &[Recipient]) -> Vec<u8> {
     let encryptor = age::Encryptor::with_recipients(recipients.iter().map(|recipient| &recipient.0 as _));
     let mut wrapped = Vec::new();
     let stream = encryptor.expect("there is at least one X25519 recipient").wrap_output(&mut wrapped);
     stream
-        .and_then(|mut stream| stream.write_all(bytemuck::bytes_of(secret)).and_then(|()| stream.finish()))
+        .and_then(|mut stream| stream.write_all(plaintext).and_then(|()| stream.finish()))
         .expect("writing to memory cannot fail");
     wrapped
 }
@@ -78,12 +82,12 @@ pub fn read_identities(paths: &[PathBuf]) -> Result<Identities, Error> {
             return Err(Error::invalid(path, "it holds no key; give the file that `winseal keygen --out` wrote"));
         }
     }
-    Ok(Identities(identities))
+    Ok(Identities { private_keys: identities, ..Identities::default() })
 }
 
 /// The public keys of a file of private ones.
 pub fn recipients_of(path: &Path) -> Result<Vec<Recipient>, Error> {
-    Ok(read_identities(&[path.to_owned()])?.0.iter().map(Identity::to_public).map(Recipient).collect())
+    Ok(read_identities(&[path.to_owned()])?.private_keys.iter().map(Identity::to_public).map(Recipient).collect())
 }
 
 fn why_not_an_identity(entry: &str) -> &'static str {

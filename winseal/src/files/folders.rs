@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use winseal_verify::source::{Failure, Folder, Location, Source};
+use winseal_verify::source::{Failure, Folder, Location, Source, Stretch, Version};
 
-use crate::files::{Doing, Error, files_in, now, read_start};
+use crate::files::snapshot::version_of;
+use crate::files::{Doing, Error, files_in, now, read_part};
 
 const MAX_DEPTH: usize = 32;
 
@@ -29,6 +30,7 @@ impl Source for Disk {
                 });
             }
         }
+        search.found.retain(|folder| !folder.is_empty());
         Ok(search.found)
     }
 
@@ -40,13 +42,23 @@ impl Source for Disk {
         Some(path_of(file).metadata().ok()?.len())
     }
 
-    fn read_start(&self, file: &Location, most: usize) -> Result<Vec<u8>, Failure> {
-        Ok(read_start(path_of(file), most)?)
+    fn version(&self, file: &Location) -> Version {
+        path_of(file).metadata().as_ref().map(version_of).unwrap_or_default()
+    }
+
+    fn read(&self, Stretch { file, offset, most }: &Stretch) -> Result<Vec<u8>, Failure> {
+        Ok(read_part(path_of(file), *offset, *most)?)
     }
 
     fn now(&self) -> i64 {
         now()
     }
+}
+
+/// Also those that hold no part of a log. Each comes after those within it.
+pub fn all_folders(root: &Location) -> Result<Vec<Folder>, Failure> {
+    let mut search = Search::default();
+    search.visit(path_of(root), 0).map(|()| search.found)
 }
 
 pub fn location_of(path: impl AsRef<Path>) -> Location {
@@ -88,7 +100,7 @@ impl Search {
                 folder.add(location_of(path), &Disk)?;
             }
         }
-        self.found.extend((!folder.is_empty()).then_some(folder));
+        self.found.push(folder);
         Ok(())
     }
 }

@@ -1,11 +1,12 @@
-//! Reads the files of a manifest.
+//! Reads the files of a manifest, and checkpoints of them.
 
 use std::path::Path;
 
+use winseal_format::checkpoint::Checkpoint;
 use winseal_format::listing::Listing;
 use winseal_format::manifest::{Cursor, Entry, MAX_PART_BYTES, part_name, part_number};
 
-use crate::files::{Error, files_in, read_start};
+use crate::files::{Error, files_in, read_start, text_file};
 
 /// The numbers of the parts in a folder, in order.
 pub fn parts_in(folder: &Path) -> Result<Vec<u64>, Error> {
@@ -41,4 +42,9 @@ pub fn read_latest(folder: &Path) -> Result<Listing, Error> {
 
 pub fn read_part(folder: &Path, number: u64) -> Result<Vec<u8>, Error> {
     read_start(&folder.join(part_name(number)), MAX_PART_BYTES)
+}
+
+pub fn read_checkpoint(path: &Path) -> Result<Checkpoint, Error> {
+    Checkpoint::parse(text_file::entries(&text_file::read(path)?))
+        .map_err(|(line, cause)| Error::invalid_line(path, line, cause))
 }

@@ -7,14 +7,16 @@ mod error;
 pub mod folders;
 pub mod manifest;
 pub mod segment_file;
+pub mod snapshot;
 pub mod text_file;
+pub mod timestamps;
 pub mod watch;
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File, Metadata, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
@@ -23,6 +25,23 @@ pub use error::{Doing, Error};
 
 /// What a kill can leave behind of a file that was being created.
 pub const DRAFT_EXTENSION: &str = "draft";
+
+/// Who may read a new file or folder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Readers {
+    #[default]
+    Owner,
+    Group,
+}
+
+/// A file that gets its name once it is whole, never over an existing one, and is removed otherwise.
+pub struct Draft {
+    pub file: File,
+    path: PathBuf,
+    name: DraftName,
+}
+
+struct DraftName(Option<PathBuf>);
 
 /// Writes a file that only its owner can read, never over an existing one.
 pub fn create_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
@@ -44,14 +63,55 @@ pub fn write_private(path: &Path, contents: &[u8]) -> Result<(), Error> {
 /// Creates a file that appears with all of `contents` or not at all, never over an existing one.
 /// With `is_durable`, that holds after a power cut too.
 pub fn create_whole(path: &Path, contents: &[u8], is_durable: bool) -> Result<File, Error> {
-    let draft = path.with_added_extension(DRAFT_EXTENSION);
-    let mut file = private_file().create(true).truncate(true).open(&draft).doing("create", path)?;
-    let written = file.write_all(contents).and_then(|()| if is_durable { file.sync_all() } else { Ok(()) });
-    let created = written.doing("write", path).and_then(|()| rename_new(&draft, path).doing("create", path));
-    if created.is_err() {
-        std::fs::remove_file(&draft).ok();
+    create_whole_for(Readers::Owner, path, contents, is_durable)
+}
+
+pub fn create_whole_for(readers: Readers, path: &Path, contents: &[u8], is_durable: bool) -> Result<File, Error> {
+    let draft = Draft::create_for(readers, path)?;
+    (&draft.file).write_all(contents).doing("write", path)?;
+    if is_durable { draft.finish() } else { draft.rename() }
+}
+
+impl Draft {
+    pub fn create(path: &Path) -> Result<Self, Error> {
+        if path.symlink_metadata().is_ok() {
+            return Err(std::io::ErrorKind::AlreadyExists).doing("create", path);
+        }
+        Self::create_for(Readers::Owner, path)
     }
-    created.and_then(|()| if is_durable { sync_parent(path) } else { Ok(()) }).map(|()| file)
+
+    fn create_for(readers: Readers, path: &Path) -> Result<Self, Error> {
+        let name = path.with_added_extension(DRAFT_EXTENSION);
+        let file = readers.file().create(true).truncate(true).open(&name).doing("create", path)?;
+        Ok(Self { file, path: path.to_owned(), name: DraftName(Some(name)) })
+    }
+
+    /// Once it returns, a power cut does not undo it.
+    pub fn finish(self) -> Result<File, Error> {
+        let path = self.path.clone();
+        self.file.sync_all().doing("write", &path)?;
+        self.rename().and_then(|file| sync_parent(&path).map(|()| file))
+    }
+
+    fn rename(mut self) -> Result<File, Error> {
+        self.name.0.iter().try_for_each(|name| rename_new(name, &self.path)).doing("create", &self.path)?;
+        self.name.0 = None;
+        Ok(self.file)
+    }
+}
+
+impl Drop for DraftName {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|name| drop(std::fs::remove_file(name)));
+    }
+}
+
+impl Readers {
+    pub fn file(self) -> OpenOptions {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).mode(if self == Self::Group { 0o640 } else { 0o600 });
+        options
+    }
 }
 
 /// The old contents stay until the new ones are on disk.
@@ -80,12 +140,16 @@ pub fn now() -> i64 {
 
 /// The names and sizes of the files directly in a folder.
 pub fn files_in(folder: &Path) -> Result<BTreeMap<String, u64>, Error> {
+    Ok(metadata_in(folder)?.into_iter().map(|(name, file)| (name, file.len())).collect())
+}
+
+pub fn metadata_in(folder: &Path) -> Result<BTreeMap<String, Metadata>, Error> {
     let mut files = BTreeMap::new();
     for entry in folder.read_dir().doing("list", folder)? {
         let entry = entry.doing("list", folder)?;
         // One that has just been removed is no error.
         if let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata()) {
-            files.extend(metadata.is_file().then_some((name, metadata.len())));
+            files.extend(metadata.is_file().then_some((name, metadata)));
         }
     }
     Ok(files)
@@ -99,13 +163,16 @@ pub fn remove_file(path: &Path) -> Result<(), Error> {
 }
 
 pub fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600);
-    options
+    Readers::Owner.file()
 }
 
 pub fn create_folder(path: &Path) -> Result<(), Error> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).doing("create the folder", path)?;
+    create_folder_for(Readers::Owner, path)
+}
+
+pub fn create_folder_for(readers: Readers, path: &Path) -> Result<(), Error> {
+    let mode = if readers == Readers::Group { 0o750 } else { 0o700 };
+    DirBuilder::new().recursive(true).mode(mode).create(path).doing("create the folder", path)?;
     sync_parent(path)
 }
 

@@ -10,7 +10,7 @@ use winseal_format::Digest;
 use winseal_format::frame::ends_with_end_mark;
 use winseal_format::segment::{HeaderError, OPENING_EXTENSION, SegmentHeader};
 
-use crate::files::{Doing, Error, create_whole, read_part, read_start};
+use crate::files::{Doing, Error, Readers, create_whole_for, read_part, read_start};
 
 pub fn read_header(path: &Path) -> Result<Result<SegmentHeader, HeaderError>, Error> {
     winseal_verify::source::read_header(|most| read_start(path, most))
@@ -25,13 +25,12 @@ pub fn is_ended(path: &Path) -> bool {
 }
 
 /// Call it before removing a segment: without its opening, the next run could not be tied to the chain.
-pub fn keep_opening(folder: &Path, header: &SegmentHeader) -> Result<(), Error> {
+pub fn keep_opening(folder: &Path, header: &SegmentHeader, readers: Readers) -> Result<(), Error> {
     let path = folder.join(opening_name(header));
     if path.exists() {
         return Ok(());
     }
-    let keyless = SegmentHeader { opening: header.opening.clone(), index: 0, milestone: None, wrapped_key: Vec::new() };
-    create_whole(&path, &keyless.encode(), true).map(drop)
+    create_whole_for(readers, &path, &SegmentHeader::of_opening(&header.opening).encode(), true).map(drop)
 }
 
 /// Removes a segment and keeps its opening, with no need for free space.

@@ -14,6 +14,7 @@ use winseal_verify::source::Location;
 use crate::files::DRAFT_EXTENSION;
 use crate::files::folders::{location_of, path_of};
 use crate::files::segment_file::{is_ended, read_header};
+use crate::wire::reading::StoredRun;
 
 /// A folder can change again without its time moving on, for as long as this on some file systems.
 const COARSEST_TIME: Duration = Duration::from_secs(2);
@@ -33,13 +34,6 @@ struct Listing {
     /// By the start of their files' names.
     runs: HashMap<String, (Digest, StoredRun)>,
     has_unread_header: bool,
-}
-
-#[derive(Clone, Copy)]
-pub struct StoredRun {
-    pub predecessor: Digest,
-    /// One more than the highest index. Zero if only its opening is left.
-    pub segments: u64,
 }
 
 impl Watch {
@@ -88,10 +82,7 @@ impl Watch {
     /// By the digests of their openings, as the files' headers have them.
     pub fn runs(&self) -> BTreeMap<Digest, StoredRun> {
         let mut runs = BTreeMap::new();
-        for (digest, run) in self.folders.values().flat_map(|listing| listing.runs.values()) {
-            let known: &mut StoredRun = runs.entry(*digest).or_insert(*run);
-            known.segments = known.segments.max(run.segments);
-        }
+        add_runs(&mut runs, self.folders.values().flat_map(|listing| listing.runs.values()).copied());
         runs
     }
 }
@@ -121,6 +112,13 @@ impl Listing {
             }
         }
         self.files = files;
+    }
+}
+
+pub fn add_runs(runs: &mut BTreeMap<Digest, StoredRun>, more: impl IntoIterator<Item = (Digest, StoredRun)>) {
+    for (digest, run) in more {
+        let known = runs.entry(digest).or_insert(run);
+        known.segments = known.segments.max(run.segments);
     }
 }
 

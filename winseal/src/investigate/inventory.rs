@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -10,11 +10,12 @@ use winseal_format::listing::Listing;
 use winseal_format::manifest::{Entry, STORE_SUBJECT};
 use winseal_format::names::host_of;
 use winseal_format::text::{human_size, rfc3339, short_time};
-use winseal_verify::source::{Folder, Source};
+use winseal_verify::listings::{read_listing, unread_parts};
+use winseal_verify::source::{Folder, Location, Source, Stretch, USUAL_HEADER_BYTES, read_header};
 
-use crate::files::folders::{Disk, location_of, path_of};
-use crate::files::manifest;
-use crate::files::segment_file::read_header;
+use crate::events::read::unboxed;
+use crate::files::folders::path_of;
+use crate::places::Places;
 
 /// The field names are those of `ls --json`.
 #[derive(Default, Serialize)]
@@ -66,9 +67,14 @@ pub struct Happening {
     pub what: String,
 }
 
-pub fn take(paths: &[PathBuf], with_history: bool) -> Result<Inventory> {
-    let mut inventory = Inventory::default();
-    for folder in Disk.folders(&paths.iter().map(location_of).collect::<Vec<_>>()).map_err(anyhow::Error::from_boxed)? {
+/// With `hosts`, it may leave out the others.
+pub fn take(places: &Places, paths: &[Location], hosts: &[String], with_history: bool) -> Result<Inventory> {
+    let (mut inventory, folders) = (Inventory::default(), places.folders_of(paths, hosts).map_err(unboxed)?);
+    places.expect(&mut folders.iter().flat_map(|folder| {
+        let parts = unread_parts(places, &folder.path, None).into_iter().flatten().map(|(_, stretch)| stretch);
+        parts.chain(folder.segments.iter().map(|file| Stretch::start_of(file, USUAL_HEADER_BYTES)))
+    }));
+    for folder in folders {
         let mut history = Vec::new();
         let note = |_: &_, time, entry: Entry| {
             history.extend(
@@ -76,7 +82,8 @@ pub fn take(paths: &[PathBuf], with_history: bool) -> Result<Inventory> {
             );
         };
         let listing =
-            if folder.has_manifest { manifest::read(path_of(&folder.path), note)? } else { None }.unwrap_or_default();
+            if folder.has_manifest { read_listing(places, &folder.path, None, note).map_err(unboxed)? } else { None }
+                .unwrap_or_default();
         if listing.subject == STORE_SUBJECT {
             inventory.holds.extend(holds_in(&listing));
             if with_history {
@@ -87,7 +94,7 @@ pub fn take(paths: &[PathBuf], with_history: bool) -> Result<Inventory> {
                 });
             }
         } else {
-            inventory.hosts.push(HostInventory { history, ..host_in(&folder, &listing) });
+            inventory.hosts.push(HostInventory { history, ..host_in(places, &folder, &listing) });
         }
     }
     inventory.hosts.sort_by(|a, b| (&a.host, &a.from).cmp(&(&b.host, &b.from)));
@@ -104,27 +111,21 @@ pub fn holds_in(listing: &Listing) -> impl Iterator<Item = HoldInventory> {
     })
 }
 
-fn host_in(folder: &Folder, listing: &Listing) -> HostInventory {
+fn host_in(places: &Places, folder: &Folder, listing: &Listing) -> HostInventory {
     let name = host_of(&listing.subject).unwrap_or_default().to_owned();
     let (mut host, mut runs) = (
         HostInventory { host: name, folder: shown(path_of(&folder.path)), ..HostInventory::default() },
         BTreeSet::new(),
     );
-    for (path, file) in folder.segments.iter().map(path_of).filter_map(|path| Some((path, path.metadata().ok()?))) {
-        if let Ok(Ok(header)) = read_header(path) {
+    for (path, bytes) in folder.segments.iter().filter_map(|path| Some((path, places.size(path)?))) {
+        if let Ok(Ok(header)) = read_header(|most| places.read_start(path, most)) {
             host.chains.insert(hex::encode(header.opening.chain_id()));
             runs.insert(header.opening.digest());
             if listing.subject.is_empty() {
                 host.host = header.opening.host;
             }
         }
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let (listed, written) = (listing.segments.get(&name), file.mtime().saturating_mul(1_000_000_000));
-        let born = file
-            .created()
-            .ok()
-            .and_then(|time| jiff::Timestamp::try_from(time).ok())
-            .map(|time| time.as_nanosecond() as i64);
+        let (name, listed) = (path.name(), listing.segments.get(&path.name()));
         let (from, to) = match listed {
             // The first arrival is noted up to a second after the segment was begun.
             Some(listed) => (
@@ -135,10 +136,10 @@ fn host_in(folder: &Folder, listing: &Listing) -> HostInventory {
                 },
                 listed.last_time(),
             ),
-            None => (born.map_or(written, |born| born.min(written)), written),
+            None => times_of(places, path),
         };
         let sha256 = listed.and_then(|listed| listed.digest).map(hex::encode);
-        host.segments.push(SegmentInventory { name, bytes: file.len(), from: rfc3339(from), to: rfc3339(to), sha256 });
+        host.segments.push(SegmentInventory { name, bytes, from: rfc3339(from), to: rfc3339(to), sha256 });
     }
     let pending = listing.segments.values().filter(|listed| listed.is_pending());
     HostInventory {
@@ -149,6 +150,15 @@ fn host_in(folder: &Folder, listing: &Listing) -> HostInventory {
         backlog_bytes: pending.fold(0, |sum, listed| listed.owed.saturating_sub(listed.len).saturating_add(sum)),
         ..host
     }
+}
+
+/// When a file was made, and last written.
+fn times_of(places: &Places, path: &Location) -> (i64, i64) {
+    let file = path_of(path).metadata().ok().filter(|_| places.is_on_disk(path));
+    let written =
+        file.as_ref().map_or_else(|| places.version(path).1, MetadataExt::mtime).saturating_mul(1_000_000_000);
+    let born = file.and_then(|file| jiff::Timestamp::try_from(file.created().ok()?).ok());
+    (born.map_or(written, |born| written.min(born.as_nanosecond() as i64)), written)
 }
 
 fn describe(entry: Entry) -> Option<String> {

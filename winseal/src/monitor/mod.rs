@@ -2,10 +2,12 @@
 //! over a local socket. Each has a thread of its own, so that no client can delay a record.
 
 mod http;
+mod job;
 mod metrics;
 pub mod socket;
 
 pub use http::serve;
+pub use job::{JobMetrics, Round};
 pub use metrics::{Monitored, encode};
 
 /// Tells systemd, if it started this process, that the start has succeeded.

@@ -1,15 +1,24 @@
-//! A bucket in S3-compatible storage. It uses only the credentials that it is given, so it never asks
-//! a metadata service for any.
+//! A bucket in S3-compatible storage.
 
+mod credentials;
+mod error;
+pub mod layout;
+
+use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential, Checksum};
+use object_store::aws::{AmazonS3, AwsAuthorizer, Checksum};
 use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
 use object_store::path::Path;
-use object_store::{ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::header::{HeaderMap, HeaderValue};
+
+pub use credentials::Credentials;
+pub use error::Error;
+pub use layout::Object;
 
 /// `s3://BUCKET/PREFIX`.
 #[derive(Clone, Debug)]
@@ -22,9 +31,7 @@ pub struct Access {
     /// AWS's own, if there is none.
     pub endpoint: Option<String>,
     pub region: String,
-    pub key_id: String,
-    pub secret_key: String,
-    pub session_token: Option<String>,
+    pub credentials: Credentials,
 }
 
 /// What a bucket does about Object Lock.
@@ -47,31 +54,6 @@ pub struct Bucket {
     prefix: Path,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0:?} is not an endpoint; write it as https://HOST or http://HOST:PORT")]
-    BadEndpoint(String),
-    #[error("the credentials or the region hold a character that cannot be in them; copy them again")]
-    BadCredentials,
-    #[error("there is no bucket {0}; create it, with Object Lock if the storage has that")]
-    NoBucket(String),
-    #[error(
-        "the storage does not say whether the bucket has Object Lock ({0}); check the credentials and the region, and allow s3:GetBucketObjectLockConfiguration"
-    )]
-    LockingUnknown(String),
-    #[error("cannot reach {0}; check --endpoint")]
-    Unreachable(String, #[source] object_store::client::HttpError),
-    #[error("{0}")]
-    Storage(String),
-}
-
-impl From<object_store::Error> for Error {
-    /// Its text already has that of its sources.
-    fn from(error: object_store::Error) -> Self {
-        Self::Storage(error.to_string())
-    }
-}
-
 impl FromStr for Location {
     type Err = String;
 
@@ -85,16 +67,20 @@ impl FromStr for Location {
     }
 }
 
+impl fmt::Display for Location {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str(format!("s3://{}/{}", self.bucket, self.prefix).trim_end_matches('/'))
+    }
+}
+
 impl Access {
     pub async fn locking(&self, location: &Location) -> Result<Locking, Error> {
         let endpoint = self.checked_endpoint()?;
         let mut request = HttpRequest::new(HttpRequestBody::empty());
         let address = format!("{endpoint}/{}?object-lock=", location.bucket);
         *request.uri_mut() = address.parse().map_err(|_| Error::BadEndpoint(endpoint.clone()))?;
-        let (key_id, secret_key, token) = (self.key_id.clone(), self.secret_key.clone(), self.session_token.clone());
-        AwsAuthorizer::new(&AwsCredential { key_id, secret_key, token }, "s3", &self.region)
-            .try_authorize(&mut request, None)?;
-
+        let credential = self.open(location, None)?.store.credentials().get_credential().await?;
+        AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
         let unreachable = |cause| Error::Unreachable(endpoint.clone(), cause);
         let response =
             ReqwestConnector::default().connect(&client_options())?.execute(request).await.map_err(unreachable)?;
@@ -113,18 +99,15 @@ impl Access {
     /// `lock` applies to every object that is put.
     pub fn open(&self, location: &Location, lock: Option<&Lock>) -> Result<Bucket, Error> {
         let mut headers = HeaderMap::new();
-        let mut builder = AmazonS3Builder::new()
+        let builder = self
+            .credentials
+            .builder()
             .with_endpoint(self.checked_endpoint()?)
             .with_region(&self.region)
             .with_bucket_name(&location.bucket)
-            .with_access_key_id(&self.key_id)
-            .with_secret_access_key(&self.secret_key)
             // Object Lock takes no object without one.
             .with_checksum_algorithm(Checksum::SHA256)
             .with_retry(RetryConfig { max_retries: 5, ..RetryConfig::default() });
-        if let Some(token) = &self.session_token {
-            builder = builder.with_token(token);
-        }
         if let Some(lock) = lock {
             let (mode, until) = (
                 if lock.is_compliance { "COMPLIANCE" } else { "GOVERNANCE" },
@@ -139,8 +122,7 @@ impl Access {
 
     /// The library panics on what cannot be in a URL or a header.
     fn checked_endpoint(&self) -> Result<String, Error> {
-        let words = [&self.key_id, &self.region].into_iter().chain(&self.session_token);
-        if !words.flat_map(|word| word.bytes()).all(|byte| byte.is_ascii_graphic()) {
+        if !self.region.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::BadCredentials);
         }
         let endpoint = self.endpoint.clone().unwrap_or_else(|| format!("https://s3.{}.amazonaws.com", self.region));
@@ -150,24 +132,31 @@ impl Access {
 }
 
 impl Bucket {
-    /// The keys and sizes of the objects in a folder and below it, relative to the prefix.
-    pub async fn list(&self, folder: &str) -> Result<Vec<(String, u64)>, Error> {
+    /// The objects in a folder and below it.
+    pub async fn list(&self, folder: &str) -> Result<Vec<Object>, Error> {
         let objects: Vec<_> = self.store.list(Some(&self.path(folder))).try_collect().await?;
-        Ok(objects.iter().filter_map(|object| Some((self.key(&object.location)?, object.size))).collect())
+        Ok(self.objects(&objects))
     }
 
-    /// Only the objects directly under the prefix.
-    pub async fn list_top(&self) -> Result<Vec<(String, u64)>, Error> {
-        let objects = self.store.list_with_delimiter(Some(&self.prefix)).await?.objects;
-        Ok(objects.iter().filter_map(|object| Some((self.key(&object.location)?, object.size))).collect())
+    /// The objects and the folders that are directly under the prefix.
+    pub async fn list_top(&self) -> Result<(Vec<Object>, Vec<String>), Error> {
+        let top = self.store.list_with_delimiter(Some(&self.prefix)).await?;
+        Ok((self.objects(&top.objects), top.common_prefixes.iter().filter_map(|path| self.key(path)).collect()))
     }
 
     pub async fn put(&self, key: &str, bytes: Vec<u8>) -> Result<(), Error> {
         Ok(self.store.put(&self.path(key), bytes.into()).await.map(drop)?)
     }
 
-    pub async fn get(&self, key: &str, len: u64) -> Result<Vec<u8>, Error> {
-        Ok(self.store.get_range(&self.path(key), 0..len).await?.into())
+    pub async fn get(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        Ok(self.store.get_range(&self.path(key), range).await?.into())
+    }
+
+    fn objects(&self, listed: &[ObjectMeta]) -> Vec<Object> {
+        let object = |it: &ObjectMeta| {
+            Some(Object { key: self.key(&it.location)?, len: it.size, modified: it.last_modified.timestamp() })
+        };
+        listed.iter().filter_map(object).collect()
     }
 
     fn path(&self, key: &str) -> Path {
@@ -179,10 +168,8 @@ impl Bucket {
     }
 }
 
-#[expect(deprecated, reason = "what is uploaded is encrypted already, and a second TLS library would double the build")]
 fn client_options() -> ClientOptions {
-    // It fails only if it has been done before.
-    rustls::crypto::ring::default_provider().install_default().ok();
+    crate::http::choose_cryptography();
     // A segment may take minutes on a slow link. Only an endpoint that says http:// is reached without TLS.
     ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(900))
 }

@@ -3,4 +3,6 @@
 pub mod metrics;
 pub mod receive;
 pub mod retention;
+mod send;
 pub mod store;
+pub mod witness;

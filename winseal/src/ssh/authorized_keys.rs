@@ -1,14 +1,15 @@
-//! OpenSSH's authorized_keys, as far as it applies to a server that only takes logs.
+//! OpenSSH's authorized_keys, as far as it applies to a server that only takes logs and sends them.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::time::SystemTime;
 
-use russh::keys::PublicKey;
+use russh::keys::ssh_key::Fingerprint;
+use russh::keys::{Certificate, HashAlg, PublicKey};
 
-use crate::files::{Error, text_file};
-use crate::ssh::keys::{fingerprint, parse_public};
+use crate::files::{Error, now, text_file};
+use crate::ssh::keys::parse_public;
 
 /// Options about what a session may do. This server allows none of it anyway.
 const HARMLESS_OPTIONS: [&str; 14] = [
@@ -34,62 +35,120 @@ pub struct AuthorizedKeys {
     loaded: Mutex<Loaded>,
 }
 
+/// What a client has proven that it holds.
+#[derive(Clone)]
+pub struct Credential {
+    pub key: PublicKey,
+    /// With the user that it logs in as.
+    pub certificate: Option<Box<(Certificate, String)>>,
+}
+
 #[derive(Default)]
 struct Loaded {
     version: Option<(SystemTime, u64)>,
-    fingerprints: HashSet<String>,
+    keys: BTreeSet<Fingerprint>,
+    /// Each with the principals that it may certify. With none, a certificate must name its user.
+    authorities: Vec<(Fingerprint, Option<Vec<String>>)>,
+    revoked: BTreeSet<Fingerprint>,
 }
 
 impl AuthorizedKeys {
     /// At start a line that cannot be used is an error. Later it is skipped, so that one slip in an
     /// edit does not lock out a fleet.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let (fingerprints, problems) = read(path)?;
+        let (loaded, problems) = read(path)?;
         if let Some(problem) = problems.into_iter().next() {
             return Err(problem);
         }
-        if fingerprints.is_empty() {
-            tracing::warn!("{} lists no key yet, so no agent can connect", path.display());
+        if loaded.is_empty() {
+            tracing::warn!("{} lists no key yet, so it lets nobody connect", path.display());
         }
         Ok(Self { path: path.to_owned(), loaded: Mutex::default() })
     }
 
-    pub fn allows(&self, key: &PublicKey) -> bool {
+    pub fn allows(&self, Credential { key, certificate }: &Credential) -> bool {
+        let (loaded, key) = (self.current(), key.fingerprint(HashAlg::Sha256));
+        !loaded.revoked.contains(&key)
+            && certificate
+                .as_deref()
+                .map_or(loaded.keys.contains(&key), |(certificate, user)| loaded.vouches_for(certificate, user))
+    }
+
+    pub fn has_authority(&self) -> bool {
+        !self.current().authorities.is_empty()
+    }
+
+    fn current(&self) -> MutexGuard<'_, Loaded> {
         let mut loaded = self.loaded.lock().expect("no holder panics");
         let version = self.path.metadata().and_then(|file| Ok((file.modified()?, file.len()))).ok();
         if version != loaded.version {
-            let (fingerprints, problems) = read(&self.path).unwrap_or_else(|error| (HashSet::new(), vec![error]));
+            let (new, problems) = read(&self.path).unwrap_or_else(|error| (Loaded::default(), vec![error]));
             problems.iter().for_each(|problem| tracing::error!("{problem}"));
             // A file that could not be read is tried again.
-            *loaded =
-                Loaded { version: version.filter(|_| !fingerprints.is_empty() || problems.is_empty()), fingerprints };
+            *loaded = Loaded { version: version.filter(|_| !new.is_empty() || problems.is_empty()), ..new };
         }
-        loaded.fingerprints.contains(&fingerprint(key))
+        loaded
     }
 }
 
-fn read(path: &Path) -> Result<(HashSet<String>, Vec<Error>), Error> {
-    let (mut fingerprints, mut problems) = (HashSet::new(), Vec::new());
-    for (line, entry) in text_file::entries(&text_file::read(path)?) {
-        match parse_entry(entry) {
-            Ok(key) => drop(fingerprints.insert(fingerprint(&key))),
-            Err(reason) => problems.push(Error::invalid_line(path, line, reason)),
-        }
+impl Credential {
+    /// Its signature was checked when it came, and is not checked again every few seconds.
+    pub fn certified(certificate: &Certificate, user: &str) -> Option<Self> {
+        // A forced command can only be the one that this server runs anyway.
+        let is_enforceable = certificate.critical_options().keys().all(|name| name == "force-command");
+        (certificate.cert_type().is_user() && is_enforceable && certificate.verify_signature().is_ok()).then(|| Self {
+            key: certificate.public_key().clone().into(),
+            certificate: Some(Box::new((certificate.clone(), user.to_owned()))),
+        })
     }
-    Ok((fingerprints, problems))
 }
 
-fn parse_entry(entry: &str) -> Result<PublicKey, String> {
-    if let Some(key) = parse_public(entry) {
-        return Ok(key);
+impl Loaded {
+    fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.authorities.is_empty()
     }
-    let (options, rest) = split_options(entry);
-    let key = parse_public(rest).ok_or("this is not an SSH public key; paste the one line of the agent's .pub file")?;
-    let mut names = options.iter().map(|option| option.split('=').next().unwrap_or_default().to_ascii_lowercase());
-    match names.find(|name| !HARMLESS_OPTIONS.contains(&name.as_str())) {
-        Some(name) => Err(format!("this server cannot enforce the option {name:?}; remove it")),
-        None => Ok(key),
+
+    fn vouches_for(&self, certificate: &Certificate, user: &str) -> bool {
+        let (signer, named) =
+            (certificate.signature_key().fingerprint(HashAlg::Sha256), certificate.valid_principals());
+        let is_named = |allowed: &Option<Vec<String>>| {
+            named
+                .iter()
+                .any(|principal| allowed.as_ref().map_or(principal == user, |allowed| allowed.contains(principal)))
+        };
+        (certificate.valid_after()..certificate.valid_before()).contains(&(now() as u64 / 1_000_000_000))
+            && !self.revoked.contains(&signer)
+            && self.authorities.iter().any(|(authority, allowed)| *authority == signer && is_named(allowed))
     }
+
+    fn add(&mut self, entry: &str) -> Result<(), String> {
+        let (options, rest) = if parse_public(entry).is_some() { (Vec::new(), entry) } else { split_options(entry) };
+        let key = parse_public(rest).ok_or("this is not an SSH public key; paste the one line of the .pub file")?;
+        let (key, mut is_authority, mut principals) = (key.fingerprint(HashAlg::Sha256), false, None);
+        for (name, value) in options.iter().map(|option| option.split_once('=').unwrap_or((option, ""))) {
+            match &*name.to_ascii_lowercase() {
+                "@revoked" => return Ok(_ = self.revoked.insert(key)),
+                "cert-authority" => is_authority = true,
+                "principals" => principals = Some(value.trim_matches('"').split(',').map(str::to_owned).collect()),
+                name if HARMLESS_OPTIONS.contains(&name) => {}
+                name => return Err(format!("this server cannot enforce the option {name:?}; remove it")),
+            }
+        }
+        match (is_authority, principals) {
+            (true, principals) => self.authorities.push((key, principals)),
+            (false, None) => _ = self.keys.insert(key),
+            (false, Some(_)) => return Err("`principals` is for a `cert-authority`; add that, or remove it".to_owned()),
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<(Loaded, Vec<Error>), Error> {
+    let (text, mut loaded) = (text_file::read(path)?, Loaded::default());
+    let problems = text_file::entries(&text)
+        .filter_map(|(line, entry)| Some(Error::invalid_line(path, line, loaded.add(entry).err()?)));
+    let problems = problems.collect();
+    Ok((loaded, problems))
 }
 
 /// Options end at the first space, and are split at commas, outside quotes.
@@ -120,10 +179,12 @@ mod tests {
     fn options_are_harmless_or_refused() {
         let folder = tempfile::tempdir().unwrap();
         let key = crate::ssh::keys::generate(&folder.path().join("key"), &[1; 32]).unwrap();
+        let parse_entry = |entry: &str| Loaded::default().add(entry);
         assert!(parse_entry(&format!("{key} a comment")).is_ok());
         assert!(parse_entry(&format!(r#"restrict,command="winseal receive --dir \"a, b\"" {key}"#)).is_ok());
         assert!(parse_entry(&format!(r#"from="10.0.0.1" {key}"#)).unwrap_err().contains("from"));
-        assert!(parse_entry(&format!("cert-authority {key}")).unwrap_err().contains("cert-authority"));
+        assert!(parse_entry(&format!(r#"cert-authority,principals="a,b" {key}"#)).is_ok());
+        assert!(parse_entry(&format!(r#"principals="a" {key}"#)).unwrap_err().contains("cert-authority"));
         assert!(parse_entry(&key[..40]).unwrap_err().contains("not an SSH public key"));
     }
 }

@@ -20,6 +20,12 @@ impl Remote {
             (former == Some(&remote.to_string()), weight.as_ref().to_vec())
         })
     }
+
+    /// `HOST:PORT`.
+    pub fn address(&self) -> String {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
 }
 
 impl FromStr for Remote {
@@ -51,12 +57,7 @@ impl FromStr for Remote {
 
 impl fmt::Display for Remote {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        let Self { user, host, port } = self;
-        if host.contains(':') {
-            write!(output, "ssh://{user}@[{host}]:{port}")
-        } else {
-            write!(output, "ssh://{user}@{host}:{port}")
-        }
+        write!(output, "ssh://{}@{}", self.user, self.address())
     }
 }
 

@@ -228,7 +228,7 @@ impl<'a> ToAgent<'a> {
     }
 }
 
-fn put_message(output: &mut Vec<u8>, kind: u8, before: &[&[u8]], string: Option<&[u8]>, after: &[&[u8]]) {
+pub(super) fn put_message(output: &mut Vec<u8>, kind: u8, before: &[&[u8]], string: Option<&[u8]>, after: &[&[u8]]) {
     let start = output.len();
     output.extend([0, 0, 0, 0, kind]);
     before.iter().for_each(|part| output.extend_from_slice(part));

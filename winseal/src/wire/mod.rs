@@ -1,6 +1,7 @@
 //! The two ends of a connection, as state machines that take messages and hand out tasks.
 
 pub mod message;
+pub mod reading;
 mod receiver;
 mod sender;
 #[cfg(test)]

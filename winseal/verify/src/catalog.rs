@@ -11,7 +11,8 @@ use winseal_format::{Digest, Version};
 
 use crate::finding::{Finding, Kind, Verdict};
 use crate::links::{Chain, Link};
-use crate::source::{Failure, Folder, FolderKind, Location, Source, read_header};
+use crate::request::Request;
+use crate::source::{Failure, Folder, FolderKind, Location, Source, Stretch, USUAL_HEADER_BYTES, read_header};
 use crate::wording::{self, Words};
 
 #[derive(Default)]
@@ -30,6 +31,7 @@ pub struct RunFiles {
     pub segments: BTreeMap<u64, Vec<SegmentCopy>>,
     /// Positions in [`Catalog::folders`].
     pub folders: BTreeSet<usize>,
+    pub is_in_bundle: bool,
 }
 
 #[derive(Clone)]
@@ -44,6 +46,11 @@ pub struct SegmentCopy {
 }
 
 impl RunFiles {
+    #[must_use]
+    pub fn with_segments(&self, segments: BTreeMap<u64, Vec<SegmentCopy>>) -> Self {
+        Self { opening: self.opening.clone(), segments, folders: self.folders.clone(), ..*self }
+    }
+
     pub fn bytes(&self) -> u64 {
         self.segments.values().flatten().map(|copy| copy.bytes).sum()
     }
@@ -51,9 +58,22 @@ impl RunFiles {
 
 impl Catalog {
     /// With `may_be_growing`, an empty file is one that was created a moment ago.
-    pub fn build(source: &dyn Source, paths: &[Location], may_be_growing: bool) -> Result<Self, Failure> {
-        let mut catalog = Self::default();
-        let found = source.folders(paths)?;
+    pub fn build(source: &dyn Source, request: &Request, may_be_growing: bool) -> Result<Self, Failure> {
+        Self::of(source.folders_of(&request.paths, &request.hosts)?, source, request, may_be_growing)
+    }
+
+    /// Its folders list the segments, but none is read.
+    pub fn without_segments(source: &dyn Source, request: &Request, with_openings: bool) -> Result<Self, Failure> {
+        let folders = source.folders_of(&request.paths, &request.hosts)?;
+        let openings = |folder: &Folder| Folder { openings: folder.openings.clone(), ..Folder::default() };
+        let to_read = folders.iter().filter(|_| with_openings).map(openings).collect();
+        Ok(Self { folders, ..Self::of(to_read, source, request, true)? })
+    }
+
+    fn of(found: Vec<Folder>, source: &dyn Source, request: &Request, may_be_growing: bool) -> Result<Self, Failure> {
+        let (mut catalog, paths) = (Self::default(), &request.paths);
+        let files = found.iter().flat_map(|folder| folder.segments.iter().chain(&folder.openings));
+        source.expect(&mut files.map(|file| Stretch::start_of(file, USUAL_HEADER_BYTES)));
         for (position, folder) in found.iter().enumerate() {
             let on_server = folder.kind == FolderKind::Server;
             let segments = folder.segments.iter().map(|path| (path, true));
@@ -74,7 +94,7 @@ impl Catalog {
                     // It has just expired or been pruned.
                     Err(_) if source.size(path).is_none() && !paths.contains(path) => {}
                     header => match header? {
-                        Ok(header) => catalog.add(copy(&header), header, position),
+                        Ok(header) => catalog.add(copy(&header), header, position, request.disclosure.is_some()),
                         Err(error) => catalog
                             .strays
                             .extend(stray(source, path, error, may_be_growing)?.map(|stray| (position, stray))),
@@ -86,13 +106,18 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn add(&mut self, copy: Option<SegmentCopy>, header: SegmentHeader, folder: usize) {
+    fn add(&mut self, copy: Option<SegmentCopy>, header: SegmentHeader, folder: usize, is_in_bundle: bool) {
         let SegmentHeader { opening, index, .. } = header;
         let digest = opening.digest();
         let runs = self.chains.entry(opening.chain_id()).or_default();
         let run = runs.entry((opening.run, digest));
-        let run =
-            run.or_insert_with(|| RunFiles { opening, digest, segments: BTreeMap::new(), folders: BTreeSet::new() });
+        let run = run.or_insert_with(|| RunFiles {
+            opening,
+            digest,
+            segments: BTreeMap::new(),
+            folders: BTreeSet::new(),
+            is_in_bundle,
+        });
         copy.into_iter().for_each(|copy| run.segments.entry(index).or_default().push(copy));
         run.folders.insert(folder);
     }
@@ -131,6 +156,7 @@ pub fn chain_of<'a>(
         digest: run.digest,
         run_key: key.as_ref(),
         has_records: has_records(position),
+        is_in_bundle: run.is_in_bundle,
     });
     Chain::new(links.collect())
 }

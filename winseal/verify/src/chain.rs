@@ -9,14 +9,14 @@ use winseal_format::prelude::*;
 use winseal_format::ratchet::{RunKey, nanoseconds_of};
 use winseal_format::text::{printable, rfc3339};
 
-use crate::catalog::{Catalog, RunFiles, chain_of};
+use crate::catalog::{Catalog, RunFiles, SegmentCopy, chain_of};
 use crate::expectations::long_gaps;
 use crate::finding::{Finding, Kind, Verdict};
 use crate::ledger::RunEnd;
 use crate::linkage::{allow_for_backlog, follows_retired_run};
 use crate::links::Chain;
 use crate::manifests::{AbsentSegments, Authorship, Manifests};
-use crate::report::{Gap, HostReport, Place, Policy, Pruning, Report};
+use crate::report::{Gap, HostReport, Place, Policy, Pruning, Report, Timestamp};
 use crate::request::Request;
 use crate::run::RunOutcome;
 use crate::scope::Scope;
@@ -207,6 +207,23 @@ impl ChainCheck<'_> {
         was_judged || self.outcomes[position].summary.info.as_ref().is_some_and(|info| info.has_server())
     }
 
+    /// The copies of each.
+    fn segments_read(&self) -> impl Iterator<Item = &Vec<SegmentCopy>> {
+        let runs = self.runs.iter().zip(self.outcomes);
+        runs.flat_map(|(run, outcome)| run.segments.range(outcome.read.clone())).map(|(_, copies)| copies)
+    }
+
+    /// Of those that have seen the most of what was read, the earliest.
+    fn timestamp(&self) -> Option<Timestamp> {
+        let seen_by = |position| {
+            let is_seen = |copies: &&Vec<_>| copies.iter().any(|copy| self.manifests.is_stamped(copy, position));
+            self.segments_read().filter(is_seen).count() as u64
+        };
+        let counted = self.request.timestamps.sound.iter().enumerate().map(|(position, it)| (seen_by(position), it));
+        let (segments, best) = counted.rev().max_by_key(|(count, _)| *count).filter(|(count, _)| *count > 0)?;
+        Some(Timestamp { time: rfc3339(best.time), authority: best.authority.clone(), segments })
+    }
+
     fn summarise(&self, started: &[usize], newest: usize, voucher: Option<&'static str>) -> HostReport {
         let timed = started.iter().filter_map(|position| Some((*position, self.outcomes[*position].summary.span?)));
         let timed: Vec<(usize, (i64, i64))> = timed.collect();
@@ -255,6 +272,8 @@ impl ChainCheck<'_> {
             lost: self.outcomes.iter().fold(0, |lost, outcome| lost.saturating_add(outcome.summary.lost)),
             end: match self.scopes[newest] {
                 Scope::After if timed.is_empty() => wording::begins_later(),
+                Scope::Before if self.runs[newest].is_in_bundle => wording::ends_earlier(),
+                Scope::After if self.runs[newest].is_in_bundle => describe_end(end),
                 _ if self.runs[newest].segments.is_empty() => wording::removed(),
                 _ => describe_end(end),
             },
@@ -267,12 +286,13 @@ impl ChainCheck<'_> {
             has_unauthenticated_manifest: false,
             unshipped_bytes: None,
             last_arrival: self.absent.last_arrival.map(rfc3339),
-            pruned: self.absent.retention.map(|Retention { kept_from, time, policy }| Pruning {
-                before_run: kept_from.0,
-                before_segment: kept_from.1,
-                time: rfc3339(*time),
-                policy: printable(policy),
-            }),
+            pruned: self.absent.retention.map(Pruning::from),
+            segments: self.segments_read().count() as u64,
+            timestamp: self.timestamp(),
+            read_span: timed
+                .iter()
+                .map(|(_, span)| *span)
+                .reduce(|one, other| (one.0.min(other.0), one.1.max(other.1))),
         }
     }
 }

@@ -15,6 +15,7 @@ use crate::report::{Place, Report};
 use crate::request::{Inputs, Request};
 use crate::run::{Position, check_run};
 use crate::scope::Scope;
+use crate::segment::stretch_of;
 use crate::sink::Sink;
 use crate::source::Source;
 use crate::workers::Workers;
@@ -32,13 +33,16 @@ pub fn read_again(
     sink: &mut dyn Sink,
 ) -> Result<Report, Error> {
     let (inputs, listed_at) = (Inputs { request, source, workers }, source.now());
-    let catalog = Catalog::build(source, &request.paths, true)?;
+    let catalog = Catalog::build(source, request, true)?;
     let mut chains = plan(&catalog, request);
     chains.retain(|chain| chain.runs.iter().any(|run| chosen.contains_key(&run.digest)));
     let holders_of =
         |chain: &Planned| -> BTreeSet<usize> { chain.runs.iter().flat_map(|run| &run.folders).copied().collect() };
     let holders: BTreeSet<usize> = chains.iter().flat_map(holders_of).collect();
     let manifests = &Manifests::examine(&catalog, inputs, None, |folder| holders.contains(&folder))?;
+    let runs = chains.iter().flat_map(|chain| &chain.runs).filter_map(|run| Some((run, chosen.get(&run.digest)?)));
+    let segments = runs.flat_map(|(run, ranges)| ranges.iter().flat_map(|range| run.segments.range(range.clone())));
+    source.expect(&mut segments.flat_map(|(_, copies)| copies).map(stretch_of));
     let mut report = Report::default();
     for chain @ Planned { id, runs, keys, .. } in &chains {
         let absent = &manifests.absent(id, runs, &holders_of(chain));
@@ -53,6 +57,7 @@ pub fn read_again(
                 let (follows_records, max_heartbeat_age) = (false, None);
                 let position = Position {
                     follows_records,
+                    is_newest: false,
                     linkage,
                     scope,
                     run_key,
@@ -61,7 +66,7 @@ pub fn read_again(
                     listed_at,
                     max_heartbeat_age,
                 };
-                let outcome = check_run(&part, position, inputs, Some(&mut *sink))?;
+                let outcome = check_run(&part, position, inputs, Some(&mut *sink), None)?;
                 report.has_unverified_runs |= outcome.is_shown_unverified;
                 for finding in outcome.findings.into_iter().filter(is_forgery) {
                     let host = Some(run.opening.host.clone());
@@ -74,8 +79,7 @@ pub fn read_again(
 }
 
 fn part_of(run: &RunFiles, indices: &Range<u64>) -> RunFiles {
-    let segments = run.segments.range(indices.clone()).map(|(index, copies)| (*index, copies.clone())).collect();
-    RunFiles { opening: run.opening.clone(), digest: run.digest, segments, folders: run.folders.clone() }
+    run.with_segments(run.segments.range(indices.clone()).map(|(index, copies)| (*index, copies.clone())).collect())
 }
 
 /// Records are missing from any part.

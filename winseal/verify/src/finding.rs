@@ -70,6 +70,9 @@ pub enum Kind {
     Gap,
     MissingHost,
     Lost,
+    Withheld,
+    Unsigned,
+    BadTimestamp,
 }
 
 impl Kind {

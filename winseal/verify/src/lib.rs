@@ -11,6 +11,7 @@
 //! 7. [`report`] collects the findings, and a [`sink`] gets the records in order.
 //!
 //! A [`tail`] and [`read_again`] use the same checker to hand records on sooner. Neither gives a verdict.
+//! A [`bundle`] goes the same way with no key that checks tags. A [`witness`] takes only the second step.
 //!
 //! It is `no_std`, so it has no files, clock, network or threads of its own. It is not a public API.
 
@@ -18,6 +19,7 @@
 
 extern crate alloc;
 
+pub mod bundle;
 mod catalog;
 mod chain;
 mod checker;
@@ -29,6 +31,7 @@ pub mod identities;
 pub mod ledger;
 mod linkage;
 mod links;
+pub mod listings;
 mod logs;
 mod manifests;
 mod merge;
@@ -46,11 +49,13 @@ pub mod server_keys;
 pub mod sink;
 pub mod source;
 pub mod tail;
+pub mod timestamps;
+pub mod witness;
 pub mod wording;
 pub mod workers;
 
 pub use chosen::{Chosen, read_again};
-pub use logs::{Error, verify};
+pub use logs::{Error, export, verify};
 
 #[cfg(test)]
 mod tests;

@@ -18,6 +18,8 @@ pub struct Link<'a> {
     pub run_key: Option<&'a RunKey>,
     /// Whether any of its segments holds a block of records.
     pub has_records: bool,
+    /// The exporter then stands for a key that is not at hand.
+    pub is_in_bundle: bool,
 }
 
 /// The runs of one chain, by rising run number.
@@ -41,7 +43,9 @@ impl<'a> Chain<'a> {
         }
         let check = |Link { opening, .. }: &Link| {
             let before: &Link = &links[*by_digest.get(&opening.predecessor)?];
-            Some(before.opening.run.checked_add(1) == Some(opening.run) && opening.is_linked_to(before.run_key?))
+            let is_linked =
+                || before.run_key.map(|key| opening.is_linked_to(key)).or(before.is_in_bundle.then_some(true));
+            Some(before.opening.run.checked_add(1) == Some(opening.run) && is_linked()?)
         };
         let is_vouched_for = links.iter().map(check).collect();
         let mut chain = Self { links, by_digest, successors, is_vouched_for, followed: BTreeSet::new() };

@@ -5,12 +5,16 @@ use alloc::collections::BTreeSet;
 use winseal_format::Digest;
 use winseal_format::names::host_of;
 use winseal_format::prelude::*;
-use winseal_format::ratchet::RunKey;
+use winseal_format::ratchet::{RunKey, nanoseconds_of};
 
-use crate::catalog::{Catalog, RunFiles};
+use crate::bundle::export::Selection;
+use crate::bundle::extent::{self, Extents};
+use crate::bundle::grounds;
+use crate::catalog::{Catalog, RunFiles, SegmentCopy};
 use crate::chain::ChainCheck;
 use crate::expectations::report_absent_hosts;
 use crate::finding::{Finding, Kind, Verdict};
+use crate::ledger::RunEnd;
 use crate::linkage::{Linkage, linkages};
 use crate::manifests::Manifests;
 use crate::not_checked;
@@ -18,6 +22,7 @@ use crate::report::{Place, Report};
 use crate::request::{Inputs, Request};
 use crate::run::{Access, Position, RunOutcome, check_run};
 use crate::scope::{Scope, scopes};
+use crate::segment::stretch_of;
 use crate::sink::Sink;
 use crate::source::{Failure, Source};
 use crate::wording::{self, Words};
@@ -45,10 +50,29 @@ pub fn verify(
     request: &Request,
     source: &dyn Source,
     workers: &dyn Workers,
-    mut sink: Option<&mut (dyn Sink + '_)>,
+    sink: Option<&mut (dyn Sink + '_)>,
 ) -> Result<Report, Error> {
-    let (inputs, listed_at) = (Inputs { request, source, workers }, source.now());
-    let catalog = Catalog::build(source, &request.paths, request.max_heartbeat_age.is_some())?;
+    check(Inputs { request, source, workers }, sink, None)
+}
+
+/// The same, and `selection` learns what a bundle of the period needs. The files of `source` must be at least as
+/// new as its manifests, and have all that those list.
+pub fn export(
+    request: &Request,
+    source: &dyn Source,
+    workers: &dyn Workers,
+    selection: &mut Selection,
+) -> Result<Report, Error> {
+    check(Inputs { request, source, workers }, None, Some(selection))
+}
+
+fn check(
+    inputs @ Inputs { request, source, .. }: Inputs,
+    mut sink: Option<&mut (dyn Sink + '_)>,
+    mut selection: Option<&mut Selection>,
+) -> Result<Report, Error> {
+    let listed_at = source.now();
+    let catalog = Catalog::build(source, request, request.max_heartbeat_age.is_some())?;
     let mut chains = plan(&catalog, request);
     let holders: BTreeSet<usize> =
         chains.iter().flat_map(|chain| &chain.runs).flat_map(|run| &run.folders).copied().collect();
@@ -65,8 +89,13 @@ pub fn verify(
     }
 
     chains.iter_mut().for_each(|chain| chain.choose_scopes(&manifests, request));
-    request.progress.iter().for_each(|progress| progress.expect(chains.iter().map(Planned::bytes).sum()));
-    let mut best_access = None;
+    let copies = || chains.iter().flat_map(Planned::copies);
+    request.progress.iter().for_each(|progress| progress.expect(copies().map(|copy| copy.bytes).sum()));
+    let is_in_period = |copy: &&SegmentCopy| {
+        copy.milestone.as_ref().is_none_or(|it| !request.judged_period().ends_before(nanoseconds_of(it.time)))
+    };
+    source.expect(&mut copies().filter(is_in_period).map(stretch_of));
+    let (mut best_access, mut extents) = (None, Extents::default());
     for Planned { id, runs, keys, scopes } in &chains {
         let holders: BTreeSet<usize> = runs.iter().flat_map(|run| &run.folders).copied().collect();
         let (absent, mut follows_records) = (manifests.absent(id, runs, &holders), false);
@@ -78,9 +107,21 @@ pub fn verify(
             let is_newest = runs.last().is_some_and(|last| last.opening.run == run.opening.run);
             let max_heartbeat_age = request.max_heartbeat_age.filter(|_| is_newest);
             let (scope, run_key, manifests, absent) = (*scope, run_key.as_ref(), &manifests, &absent);
-            let position =
-                Position { follows_records, linkage, scope, run_key, manifests, absent, listed_at, max_heartbeat_age };
-            let outcome = check_run(run, position, inputs, sink.as_deref_mut())?;
+            let position = Position {
+                follows_records,
+                is_newest,
+                linkage,
+                scope,
+                run_key,
+                manifests,
+                absent,
+                listed_at,
+                max_heartbeat_age,
+            };
+            let outcome = check_run(run, position, inputs, sink.as_deref_mut(), selection.as_deref_mut())?;
+            if run.is_in_bundle {
+                extents.add(run, scope, matches!(outcome.summary.end, RunEnd::Later(_)));
+            }
             follows_records |= outcome.has_records;
             report.has_unverified_runs |= outcome.is_shown_unverified;
             best_access = best_access.max(Some(outcome.access));
@@ -113,12 +154,19 @@ pub fn verify(
         let host = folder.and_then(|folder| host_of(manifests.subject(folder)?)).map(str::to_owned);
         report.add(Place { host, ..Place::default() }, finding);
     }
+    for (name, why) in &request.timestamps.refused {
+        let message = wording::bad_timestamp(name, why);
+        report.add(Place::default(), Finding::new(Verdict::Incomplete, Kind::BadTimestamp, message));
+    }
+    if let Some(disclosure) = &request.disclosure {
+        grounds::conclude(disclosure, request, (&catalog, &manifests, &extents), &mut report);
+    }
     report_absent_chains(request, &catalog, &mut report);
     report_absent_hosts(request, listed_at, &mut report);
     report.expected_hosts = request.expected_hosts.iter().filter(|name| request.selects(name)).cloned().collect();
     report.not_checked = not_checked::list(request, &manifests, &report, listed_at);
 
-    let needed = if sink.is_some() { Access::Read } else { Access::Verify };
+    let needed = if sink.is_some() || request.disclosure.is_some() { Access::Read } else { Access::Verify };
     let is_absence = |kind| matches!(kind, Kind::Vanished | Kind::MissingHost);
     let is_all_absent = best_access.is_none() && report.findings.iter().any(|finding| is_absence(finding.kind));
     if best_access.is_none() && request.seen.is_some() {
@@ -130,6 +178,10 @@ pub fn verify(
     }
     if report.findings.is_empty() && chains.iter().flat_map(|chain| &chain.scopes).all(|scope| *scope == Scope::After) {
         return Err(Error::NothingChecked("the log begins after --until, so nothing was checked".to_owned()));
+    }
+    if let Some(selection) = selection {
+        let runs: Vec<_> = chains.iter().map(|chain| &chain.runs[..]).collect();
+        selection.finish(&runs, (&catalog, &manifests), inputs)?;
     }
     Ok(report)
 }
@@ -155,6 +207,10 @@ pub fn plan<'a>(catalog: &'a Catalog, request: &Request) -> Vec<Planned<'a>> {
 
 impl Planned<'_> {
     fn choose_scopes(&mut self, manifests: &Manifests, request: &Request) {
+        if let Some(disclosure) = &request.disclosure {
+            self.scopes = extent::scopes(&self.runs, manifests, disclosure.period);
+            return;
+        }
         let holders = self.runs.iter().flat_map(|run| &run.folders).copied().collect();
         self.scopes = scopes(&self.runs, &self.keys, &manifests.absent(self.id, &self.runs, &holders), request.period);
         for ((scope, run), key) in self.scopes.iter_mut().zip(&self.runs).zip(&self.keys) {
@@ -164,7 +220,8 @@ impl Planned<'_> {
         }
     }
 
-    fn bytes(&self) -> u64 {
+    /// Those that may be read.
+    fn copies(&self) -> impl Iterator<Item = &SegmentCopy> {
         let first_index = |scope: &Scope| match scope {
             Scope::Before | Scope::After => None,
             Scope::From(index, _) => Some(*index),
@@ -174,8 +231,8 @@ impl Planned<'_> {
             .runs
             .iter()
             .zip(&self.scopes)
-            .filter_map(|(run, scope)| Some(run.segments.range(first_index(scope)?..)));
-        segments.flatten().flat_map(|(_, copies)| copies).map(|copy| copy.bytes).sum()
+            .filter_map(move |(run, scope)| Some(run.segments.range(first_index(scope)?..)));
+        segments.flatten().flat_map(|(_, copies)| copies)
     }
 }
 
@@ -201,7 +258,10 @@ fn why_nothing_was_checked(
     let reason =
         report.findings.iter().find(|finding| finding.kind == Kind::Unreadable).map(|finding| finding.message.as_str());
     match (best_access, catalog.strays.first()) {
-        (None, _) if !catalog.chains.is_empty() => {
+        (None, _)
+            if !catalog.chains.is_empty()
+                || !request.hosts.is_empty() && catalog.strays.is_empty() && !catalog.folders.is_empty() =>
+        {
             format!("no host in {places} matches --host; `winseal ls` lists them")
         }
         (None, None) => {

@@ -8,8 +8,7 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use winseal_format::Digest;
 use winseal_format::checkpoint::{Checkpoint, Point};
 use winseal_format::listing::{Flaw, Listed, Listing, Retention};
-use winseal_format::manifest::{Cursor, Entry, MAX_PART_BYTES, Mark, STORE_SUBJECT, part_name, part_number};
-use winseal_format::names::host_of;
+use winseal_format::manifest::{Cursor, Entry, Mark, STORE_SUBJECT, part_name};
 use winseal_format::opening::run_number;
 use winseal_format::prelude::*;
 use winseal_format::segment::split_segment_name;
@@ -17,7 +16,7 @@ use winseal_format::text::{counted, human_size, printable, short_time};
 
 use crate::catalog::{Catalog, RunFiles, SegmentCopy};
 use crate::finding::{Finding, Findings, Kind, Verdict};
-use crate::period::Period;
+use crate::listings::{parts_in, read_listing, rest_of_part, unread_parts};
 use crate::request::{Inputs, Request};
 use crate::server_keys::Certifier;
 use crate::source::{Failure, Folder, FolderKind, Location, Source};
@@ -36,15 +35,20 @@ pub struct Manifests {
     pub checkpoint: Checkpoint,
 }
 
-struct Manifest {
-    path: Location,
-    listing: Listing,
+pub struct Manifest {
+    pub path: Location,
+    pub listing: Listing,
     /// Signed throughout by a key of `--server-key`.
-    is_trusted: bool,
-    /// The copy is at least as new as this.
-    horizon: Mark,
+    pub is_trusted: bool,
+    /// How far a checkpoint has seen it. The copy is at least as new as that.
+    pub checked_to: Mark,
+    /// By position among the timestamps, how far each has seen it.
+    stamped: BTreeMap<usize, Mark>,
     awaited: BTreeSet<SegmentId>,
 }
+
+/// The lines of the checkpoints by subject and mark, each with the position of its timestamp if it has one.
+type Expected<'a> = BTreeMap<&'a str, BTreeMap<Mark, Vec<(&'a Point, Option<usize>)>>>;
 
 /// What the manifests say about the segments of a chain that are not there.
 #[derive(Default)]
@@ -73,6 +77,10 @@ pub enum Authorship {
 pub struct Receipt {
     /// Its length and digest, once it is whole.
     pub whole: Option<(u64, Digest)>,
+    /// In a bundle, the length and digest that it must have.
+    pub exactly: Option<(u64, Digest)>,
+    /// For a bundle, how much of it goes in.
+    pub most: Option<u64>,
     /// Rising lengths, and when the server had that much.
     pub arrivals: Vec<(u64, i64)>,
 }
@@ -82,13 +90,35 @@ impl Manifests {
     /// `recent` are passed over.
     pub fn examine(
         catalog: &Catalog,
+        inputs: Inputs,
+        recent: Option<i64>,
+        is_selected: impl Fn(usize) -> bool,
+    ) -> Result<Self, Failure> {
+        Self::examine_after(BTreeMap::new(), catalog, inputs, recent, is_selected)
+    }
+
+    /// `earlier` has, by folder, the start of manifests that have only grown since they were read.
+    pub fn examine_after(
+        mut earlier: BTreeMap<Location, Listing>,
+        catalog: &Catalog,
         inputs @ Inputs { request, source, .. }: Inputs,
         recent: Option<i64>,
         is_selected: impl Fn(usize) -> bool,
     ) -> Result<Self, Failure> {
-        let (mut manifests, mut unmet) = (Self::default(), request.checkpoint.0.iter().collect::<BTreeSet<&Point>>());
-        for (position, folder) in catalog.folders.iter().enumerate().filter(|(position, _)| is_selected(*position)) {
-            manifests.read(position, folder, inputs, &mut unmet)?;
+        let (mut manifests, mut unmet, mut expected) = (Self::default(), BTreeSet::new(), Expected::new());
+        let stamped =
+            request.timestamps.sound.iter().enumerate().map(|(position, it)| (&it.checkpoint, Some(position)));
+        for (checkpoint, stamp) in stamped.chain([(&request.checkpoint, None)]) {
+            for point in &checkpoint.0 {
+                unmet.insert(point);
+                expected.entry(&point.subject).or_default().entry(point.mark).or_default().push((point, stamp));
+            }
+        }
+        let selected = || catalog.folders.iter().enumerate().filter(|(position, _)| is_selected(*position));
+        let parts = selected().flat_map(|(_, folder)| unread_parts(source, &folder.path, earlier.get(&folder.path)));
+        source.expect(&mut parts.flatten().map(|(_, stretch)| stretch));
+        for (position, folder) in selected() {
+            manifests.read((position, folder), earlier.remove(&folder.path), inputs, &expected, &mut unmet)?;
         }
         let mut longest: BTreeMap<SegmentId, u64> = BTreeMap::new();
         let files: Vec<_> = catalog.folders.iter().map(|folder| segment_sizes(source, folder)).collect();
@@ -96,7 +126,7 @@ impl Manifests {
             longest.entry(id).and_modify(|known| *known = len.max(*known)).or_insert(len);
         }
         for (position, kept) in &mut manifests.folders {
-            let findings = kept.check_files(&files[*position], &longest, recent, request.period);
+            let findings = kept.check_files(&files[*position], &longest, recent, request);
             manifests.findings.extend(findings.into_iter().map(|finding| (Some(*position), finding)));
         }
         manifests.check_names(catalog);
@@ -112,17 +142,20 @@ impl Manifests {
             let message = wording::no_store_manifest();
             manifests.findings.push((None, Finding::new(Verdict::Incomplete, Kind::BadManifest, message)));
         }
+        let mut reported = BTreeSet::new();
         for point in unmet {
             let holder = manifests
                 .folders
                 .iter()
                 .find(|(_, kept)| kept.listing.subject == point.subject)
                 .map(|(position, _)| *position);
-            if holder.is_none() && (is_by_host || !is_asked_for(&point.subject, request)) {
-                manifests.checkpoint.0.insert(point.clone());
+            if holder.is_none() && (is_by_host || !request.asks_for(&point.subject)) {
+                manifests.checkpoint.0.extend(request.checkpoint.0.get(point).cloned());
                 continue;
             }
-            if holder.is_some_and(|holder| manifests.folders[&holder].has_pruned_past(point, catalog)) {
+            if holder.is_some_and(|holder| manifests.folders[&holder].has_pruned_past(point, catalog))
+                || !reported.insert(&point.subject)
+            {
                 continue;
             }
             let subject =
@@ -135,6 +168,48 @@ impl Manifests {
 
     pub fn is_empty(&self) -> bool {
         self.folders.is_empty()
+    }
+
+    /// With the positions of their folders.
+    pub fn all(&self) -> impl Iterator<Item = (usize, &Manifest)> {
+        self.folders.iter().map(|(position, kept)| (*position, kept))
+    }
+
+    pub fn into_all(self) -> impl Iterator<Item = (usize, Manifest)> {
+        self.folders.into_iter()
+    }
+
+    pub fn listed(&self, copy: &SegmentCopy) -> Option<&Listed> {
+        self.folders.get(&copy.folder)?.listing.segments.get(&copy.path.name())
+    }
+
+    /// How much of it the server has signed for. `None` in a folder without a manifest.
+    pub fn signed_len(&self, copy: &SegmentCopy) -> Option<u64> {
+        self.folders.contains_key(&copy.folder).then(|| self.listed(copy).map_or(0, |listed| listed.len))
+    }
+
+    /// The run's segments in its folders' manifests, with their indices.
+    pub fn listed_of<'a>(&'a self, run: &'a RunFiles) -> impl Iterator<Item = (u64, &'a Listed)> {
+        let name = run.opening.name();
+        run.folders.iter().filter_map(|folder| self.folders.get(folder)).flat_map(move |kept| {
+            let of_run = kept.listing.segments.range(format!("{name}-")..format!("{name}."));
+            of_run.filter_map(|(file, listed)| Some((split_segment_name(file)?.1, listed)))
+        })
+    }
+
+    /// Whether the run's agent was still sending it where the manifests end.
+    pub fn was_running(&self, run: &RunFiles) -> bool {
+        let mut contacts =
+            run.folders.iter().filter_map(|folder| self.folders.get(folder)).map(|it| &it.listing.contact);
+        contacts.any(|contact| contact.as_ref().is_none_or(|contact| contact.is_connected))
+    }
+
+    /// Whether the timestamp at this position has seen all that the manifest says of the copy.
+    pub fn is_stamped(&self, copy: &SegmentCopy, timestamp: usize) -> bool {
+        let seen =
+            self.folders.get(&copy.folder).filter(|kept| kept.is_trusted).and_then(|it| it.stamped.get(&timestamp));
+        seen.zip(self.listed(copy))
+            .is_some_and(|(seen, listed)| listed.signed_digest().is_some() && listed.last.mark <= *seen)
     }
 
     pub fn has_trusted_store(&self) -> bool {
@@ -206,13 +281,14 @@ impl Manifests {
         else {
             return Ok(Receipt::default());
         };
-        let mut receipt = Receipt { whole: listed.digest.map(|digest| (listed.len, digest)), arrivals: Vec::new() };
+        let mut receipt = Receipt { whole: listed.digest.map(|digest| (listed.len, digest)), ..Receipt::default() };
         if with_arrivals {
             let parts = listed.first.mark.part..=listed.last.mark.part;
             for part in parts_in(source, &kept.path)?.into_iter().filter(|part| parts.contains(part)) {
-                Cursor::start_of(part).read(&read_part(source, &kept.path, part)?, |_, time, entry| {
+                let bytes = source.read(&rest_of_part(&kept.path, Mark { part, offset: 0 }))?;
+                Cursor::start_of(part).read(&bytes, |_, time, entry| {
                     let arrival = match entry {
-                        Entry::Arrived { name, len, at } if name == sought => (len, at),
+                        Entry::Arrived { name, len, at, .. } if name == sought => (len, at),
                         Entry::Whole { name, len, .. } if name == sought => (len, time),
                         _ => return,
                     };
@@ -227,26 +303,32 @@ impl Manifests {
 
     fn read(
         &mut self,
-        position: usize,
-        folder: &Folder,
+        (position, folder): (usize, &Folder),
+        earlier: Option<Listing>,
         Inputs { request, source, .. }: Inputs,
+        expected: &Expected,
         unmet: &mut BTreeSet<&Point>,
     ) -> Result<(), Failure> {
         let mut report = |verdict, what: Words| {
             let message = wording::in_folder(&folder.path, what);
             self.findings.push((Some(position), Finding::new(verdict, Kind::BadManifest, message)));
         };
-        let (mut points, mut horizon) = (Vec::new(), Mark::default());
-        let visit = |cursor: &Cursor, _: i64, entry: Entry| {
+        let mut points = earlier.as_ref().and_then(|listing| expected.get(&*listing.subject));
+        let (mut checked_to, mut stamped) = (Mark::default(), BTreeMap::new());
+        let mut visit = |cursor: &Cursor, _: i64, entry: Entry| {
             if let Entry::Part { subject, .. } = entry {
-                points = request.checkpoint.of(subject).cloned().collect();
+                points = expected.get(subject);
             }
-            for point in points.iter().filter(|point| (point.mark, point.hash) == (cursor.mark, cursor.hash)) {
-                unmet.remove(point);
-                horizon = cursor.mark;
+            let here = points.and_then(|points| points.get(&cursor.mark)).into_iter().flatten();
+            for (point, timestamp) in here.filter(|(point, _)| point.hash == cursor.hash) {
+                unmet.remove(*point);
+                checked_to = cursor.mark;
+                stamped.extend(timestamp.map(|timestamp| (timestamp, cursor.mark)));
             }
         };
-        let Some(listing) = (if folder.has_manifest { read_listing(source, &folder.path, visit)? } else { None })
+        earlier.iter().for_each(|listing| visit(&listing.synced, 0, Entry::Unknown));
+        let Some(listing) =
+            (if folder.has_manifest { read_listing(source, &folder.path, earlier, visit)? } else { None })
         else {
             if folder.kind == FolderKind::Server && !request.server_keys.is_empty() {
                 report(Verdict::Incomplete, wording::no_manifest());
@@ -281,7 +363,7 @@ impl Manifests {
         }
         self.folders.insert(
             position,
-            Manifest { path: folder.path.clone(), listing, is_trusted, horizon, awaited: BTreeSet::new() },
+            Manifest { path: folder.path.clone(), listing, is_trusted, checked_to, stamped, awaited: BTreeSet::new() },
         );
         Ok(())
     }
@@ -323,12 +405,12 @@ impl Manifests {
                 .map(|(_, node)| node.added.mark)
                 .max();
             for (folder, node) in
-                nodes.iter().filter(|(folder, _)| !present.contains(folder.as_str()) && is_asked_for(folder, request))
+                nodes.iter().filter(|(folder, _)| !present.contains(folder.as_str()) && request.asks_for(folder))
             {
                 // A crash can leave a node's folder without a manifest, before anything was stored.
                 let is_empty = source.files_in(&store.path.join(folder)).is_ok_and(|files| files.len() <= 1);
-                let is_certain =
-                    !is_empty && (Some(node.added.mark) < newest_present || node.added.mark <= store.horizon);
+                let is_recent_copy = Some(node.added.mark) < newest_present || node.added.mark <= store.checked_to;
+                let is_certain = !is_empty && (is_recent_copy || request.disclosure.is_some());
                 if is_certain || recent.is_none_or(|recent| node.added.time < recent) {
                     let what = wording::log_begun_at(printable(folder), short_time(node.added.time));
                     self.findings.push((None, vanished(what, wording::is_absent(), is_certain)));
@@ -359,11 +441,14 @@ impl Manifest {
         files: &BTreeMap<String, u64>,
         longest: &BTreeMap<SegmentId, u64>,
         recent: Option<i64>,
-        period: Period,
+        request: &Request,
     ) -> Vec<Finding> {
+        // A bundle has stricter rules for its files.
+        let (period, is_bundle) = (request.judged_period(), request.disclosure.is_some());
+        let runs_here: BTreeSet<&str> = files.keys().filter_map(|name| Some(split_segment_name(name)?.0)).collect();
         let (segments, mut findings) = (&self.listing.segments, Findings::default());
         let newest_present = files.keys().filter_map(|name| segments.get(name)?.begun).max();
-        let horizon = self.horizon.max(newest_present.unwrap_or_default());
+        let horizon = self.checked_to.max(newest_present.unwrap_or_default());
         let is_settled = |listed: &Listed| listed.last.mark <= horizon;
         let delivered = segments
             .iter()
@@ -378,13 +463,19 @@ impl Manifest {
             let is_whole = listed.digest.is_some();
             if self.is_trusted && is_whole && !period.starts_by(listed.last_time()) {
                 continue;
+            }
+            // An archive lacks the segments that still grow. If the period needs one, its run shows that.
+            let is_later = !is_whole
+                && period.ends_before(listed.first.time)
+                && split_segment_name(name).is_some_and(|(run, _)| runs_here.contains(run));
+            if is_bundle || self.is_trusted && is_later {
             } else if is_whole && found > Some(listed.len) {
                 findings.push(Finding::new(Verdict::Tampered, Kind::Altered, wording::too_long(what)));
             } else if found.unwrap_or(0) < listed.len {
                 // Segments that are no backlog are created in order.
                 let was_created =
                     found.is_none() && listed.owed == 0 && listed.begun.is_some_and(|begun| begun < horizon);
-                let is_certain = is_whole && (is_settled(listed) || was_created) || listed.last.mark <= self.horizon;
+                let is_certain = is_whole && (is_settled(listed) || was_created) || listed.last.mark <= self.checked_to;
                 if is_certain || recent.is_none_or(|recent| listed.last.time < recent) {
                     let how = if found.is_none() { wording::is_absent() } else { wording::is_cut() };
                     findings.push(vanished(wording::received_file(what), how, is_certain).at(Some(listed.last_time())));
@@ -410,7 +501,7 @@ impl Manifest {
                 .and_then(|(run, index)| Some((run_number(&run)?, index)))
                 .is_some_and(|place| Some(place) < pruned_through)
         };
-        for name in files.keys().filter(|name| !segments.contains_key(*name) && !is_pruned(name)) {
+        for name in files.keys().filter(|name| !is_bundle && !segments.contains_key(*name) && !is_pruned(name)) {
             let message = wording::segment_unlisted(self.path.join(name));
             findings.push(Finding::new(Verdict::Incomplete, Kind::Unlisted, message));
         }
@@ -427,10 +518,6 @@ impl AbsentSegments<'_> {
     }
 }
 
-fn is_asked_for(subject: &str, request: &Request) -> bool {
-    host_of(subject).is_none_or(|host| request.selects(host))
-}
-
 fn vanished(what: Words, how: Words, is_certain: bool) -> Finding {
     let doubt = if is_certain { Words::default() } else { wording::copy_may_be_old() };
     Finding::new(Verdict::tampered_if(is_certain), Kind::Vanished, wording::vanished(what, how, doubt))
@@ -443,25 +530,4 @@ fn segment_sizes(source: &dyn Source, folder: &Folder) -> BTreeMap<String, u64> 
 
 fn id_of(name: &str) -> Option<SegmentId> {
     split_segment_name(name).map(|(run_name, index)| (run_name.to_owned(), index))
-}
-
-/// `None` if the folder has no manifest.
-fn read_listing(
-    source: &dyn Source,
-    folder: &Location,
-    mut visit: impl FnMut(&Cursor, i64, Entry),
-) -> Result<Option<Listing>, Failure> {
-    let (parts, mut listing) = (parts_in(source, folder)?, Listing::default());
-    for number in &parts {
-        listing.take_part(*number, &read_part(source, folder, *number)?, &mut visit);
-    }
-    Ok((!parts.is_empty()).then_some(listing))
-}
-
-fn parts_in(source: &dyn Source, folder: &Location) -> Result<BTreeSet<u64>, Failure> {
-    Ok(source.files_in(folder)?.keys().filter_map(|name| part_number(name)).collect())
-}
-
-fn read_part(source: &dyn Source, folder: &Location, number: u64) -> Result<Vec<u8>, Failure> {
-    source.read_start(&folder.join(&part_name(number)), MAX_PART_BYTES)
 }

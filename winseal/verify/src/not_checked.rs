@@ -17,6 +17,7 @@ pub fn list(request: &Request, manifests: &Manifests, report: &Report, now: i64)
         true => "whether every host has a log: one that never shipped would not show",
         false => "whether every host has a log: whole hosts could be missing",
     };
+    let (timestamps, is_bundle) = (&request.timestamps, request.disclosure.is_some());
     let caveats = [
         (request.pinned_chains.is_empty(), "whether a host's whole log was replaced by a new one", "--chain"),
         (
@@ -25,8 +26,18 @@ pub fn list(request: &Request, manifests: &Manifests, report: &Report, now: i64)
             "--server-key",
         ),
         (
-            !manifests.is_empty() && request.checkpoint.0.is_empty(),
+            !manifests.is_empty() && request.checkpoint.0.is_empty() && (is_bundle || timestamps.sound.is_empty()),
             "whether the server's copy was rolled back to an earlier state",
+            "--checkpoint",
+        ),
+        (
+            timestamps.unchecked > 0,
+            "the timestamps, so whoever holds the server's key could have rewritten the manifests",
+            "--tsa-cert",
+        ),
+        (
+            is_bundle && timestamps.unchecked == 0 && timestamps.sound.is_empty(),
+            "whether whoever holds the server's key rewrote the manifests: the bundle has no timestamp",
             "--checkpoint",
         ),
         (request.expected_hosts.is_empty(), absent_hosts, "--expect-hosts"),

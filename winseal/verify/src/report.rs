@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use winseal_format::acknowledgement::Acknowledgement;
 use winseal_format::checkpoint::Checkpoint;
+use winseal_format::listing::Retention;
 use winseal_format::note::RunInfo;
 use winseal_format::prelude::*;
 use winseal_format::text::{counted, printable, rfc3339};
@@ -30,6 +31,9 @@ pub struct Report {
     pub findings: Vec<FindingReport>,
     pub expected_hosts: BTreeSet<String>,
     pub not_checked: Vec<NotChecked>,
+    pub bundle: Option<BundleReport>,
+    /// Only for a bundle.
+    pub rests_on: Vec<Ground>,
     /// Whether a reader was given events whose tags or whose run nothing vouches for.
     #[serde(skip)]
     pub has_unverified_runs: bool,
@@ -37,6 +41,40 @@ pub struct Report {
     pub checkpoint: Checkpoint,
     #[serde(skip)]
     acknowledgements: Vec<Acknowledgement>,
+}
+
+/// What a bundle was made for, and the times of its first and last records.
+#[derive(Debug, Serialize)]
+pub struct BundleReport {
+    pub hosts: Vec<String>,
+    pub since: Option<String>,
+    pub until: Option<String>,
+    pub exported: String,
+    pub from: Option<String>,
+    pub to: Option<String>,
+}
+
+/// A part of a verdict, and whose word it is.
+#[derive(Debug, Serialize)]
+pub struct Ground {
+    pub on: Voucher,
+    pub what: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Voucher {
+    Server,
+    Timestamp,
+    Exporter,
+}
+
+/// By when some of a chain's segments were as they are.
+#[derive(Debug, Serialize)]
+pub struct Timestamp {
+    pub time: String,
+    pub authority: String,
+    pub segments: u64,
 }
 
 /// Something that the verdict does not cover, and the option that would.
@@ -68,6 +106,12 @@ pub struct HostReport {
     pub pruned: Option<Pruning>,
     /// The first run's, and each that differs from the one before.
     pub policies: Vec<Policy>,
+    /// Those that were read.
+    pub segments: u64,
+    pub timestamp: Option<Timestamp>,
+    /// The times of the first and the last record that was read.
+    #[serde(skip)]
+    pub read_span: Option<(i64, i64)>,
     #[serde(skip)]
     pub span: Option<(i64, i64)>,
     /// The newest run, unless it goes on.
@@ -162,6 +206,22 @@ impl Policy {
     }
 }
 
+impl From<&Retention> for Pruning {
+    fn from(Retention { kept_from, time, policy, .. }: &Retention) -> Self {
+        Self { before_run: kept_from.0, before_segment: kept_from.1, time: rfc3339(*time), policy: printable(policy) }
+    }
+}
+
+impl Voucher {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Server => "the server's signature",
+            Self::Timestamp => "a timestamp",
+            Self::Exporter => "only the exporter's word",
+        }
+    }
+}
+
 impl FindingReport {
     pub fn nanoseconds(&self) -> Option<i64> {
         Some(self.time.as_ref()?.parse::<jiff::Timestamp>().ok()?.as_nanosecond() as i64)
@@ -213,6 +273,19 @@ impl Report {
         })
     }
 
+    pub fn add_to_host(&mut self, host: Option<&str>, finding: Finding) {
+        self.add(Place { host: host.map(str::to_owned), ..Place::default() }, finding);
+    }
+
+    /// For findings that were added after their hosts. One that names no host counts for all.
+    pub fn raise_hosts_to_their_findings(&mut self) {
+        for host in &mut self.hosts {
+            let own = self.findings.iter().filter(|finding| finding.host.iter().all(|name| *name == host.host));
+            host.verdict =
+                own.filter(|it| it.acknowledged.is_none()).fold(host.verdict, |worst, it| worst.max(it.verdict));
+        }
+    }
+
     /// Adds what another check of the same log found, unless this one has found it too.
     pub fn add_known(&mut self, findings: impl IntoIterator<Item = FindingReport>) {
         let mut known: BTreeSet<_> =
@@ -250,7 +323,12 @@ impl fmt::Display for Report {
                 writeln!(output, "    {}", printable(&format!("acknowledged by {by} at {time}: {reason}")))?;
             }
         }
+        self.bundle.iter().try_for_each(|bundle| write!(output, "\n{bundle}"))?;
         self.hosts.iter().try_for_each(|host| write!(output, "\n{host}"))?;
+        for grounds in self.rests_on.chunk_by(|one, other| one.on == other.on) {
+            writeln!(output, "\non {}", grounds[0].on.words())?;
+            grounds.iter().try_for_each(|ground| writeln!(output, "  {}", ground.what))?;
+        }
         if !self.expected_hosts.is_empty() {
             let names: Vec<&str> = self.expected_hosts.iter().take(MOST_NAMES_SHOWN).map(String::as_str).collect();
             let more = if names.len() < self.expected_hosts.len() { " and more, which --json lists" } else { "" };
@@ -264,6 +342,22 @@ impl fmt::Display for Report {
     }
 }
 
+impl fmt::Display for BundleReport {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let hosts = if self.hosts.is_empty() { "every host".to_owned() } else { self.hosts.join(", ") };
+        let (since, until) = (self.since.as_deref().unwrap_or("the start"), self.until.as_deref().unwrap_or("then"));
+        writeln!(output, "a bundle, exported at {}\n  for     {hosts}, from {since} until {until}", self.exported)?;
+        self.from.iter().zip(&self.to).try_for_each(|(from, to)| writeln!(output, "  holds   {from} to {to}"))
+    }
+}
+
+impl fmt::Display for Pruning {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        let Self { before_run, before_segment, time, policy } = self;
+        write!(output, "all before run {before_run}, segment {before_segment}, at {time} ({policy})")
+    }
+}
+
 impl fmt::Display for HostReport {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let (records, runs) = (counted(self.records, "record"), counted(self.runs as u64, "run"));
@@ -273,14 +367,16 @@ impl fmt::Display for HostReport {
             writeln!(output, "  covers  {from} to {to}")?;
         }
         self.policies.iter().try_for_each(|policy| writeln!(output, "  policy  {policy}"))?;
-        if let Some(Pruning { before_run, before_segment, time, policy }) = &self.pruned {
-            writeln!(output, "  pruned  all before run {before_run}, segment {before_segment}, at {time} ({policy})")?;
-        }
+        self.pruned.iter().try_for_each(|pruning| writeln!(output, "  pruned  {pruning}"))?;
         for Gap { after_run, from, seconds, cause, .. } in &self.gaps {
             writeln!(output, "  gap     {seconds:.3} s from {from}, after run {after_run} ({})", cause.shown)?;
         }
         writeln!(output, "  end     {}", self.end.shown)?;
         self.last_arrival.iter().try_for_each(|time| writeln!(output, "  arrived last at {time}"))?;
+        if let Some(Timestamp { time, authority, segments }) = &self.timestamp {
+            let all = counted(self.segments, "segment");
+            writeln!(output, "  dated   {segments} of {all} by {time}, says {authority}")?;
+        }
         writeln!(
             output,
             "  newest  {} vouches that no later run was removed",

@@ -12,9 +12,12 @@ use winseal_format::text::matches_any;
 
 use crate::identities::Identities;
 use crate::period::Period;
+use crate::report::FindingReport;
 use crate::server_keys::ServerKeys;
 use crate::source::{Location, Source};
+use crate::timestamps::Timestamps;
 use crate::workers::Workers;
+use winseal_format::names::host_of;
 
 #[derive(Default)]
 pub struct Request {
@@ -35,6 +38,18 @@ pub struct Request {
     /// For a feed: by the digest of its opening, each run that has been read before.
     pub seen: Option<BTreeMap<Digest, Seen>>,
     pub progress: Option<Box<dyn Progress>>,
+    pub timestamps: Timestamps,
+    /// If the log is a bundle.
+    pub disclosure: Option<Disclosure>,
+}
+
+/// What a bundle says of itself. Nobody has signed it.
+pub struct Disclosure {
+    /// Patterns. With none, every host.
+    pub hosts: Vec<String>,
+    pub period: Period,
+    pub exported: i64,
+    pub findings: Vec<FindingReport>,
 }
 
 /// What the earlier passes of a feed have read of a run.
@@ -65,5 +80,16 @@ pub(crate) struct Inputs<'a> {
 impl Request {
     pub fn selects(&self, host: &str) -> bool {
         self.hosts.is_empty() || matches_any(&self.hosts, host)
+    }
+
+    /// Whether the manifest with this subject should be there.
+    pub fn asks_for(&self, subject: &str) -> bool {
+        let exported = self.disclosure.as_ref().map_or(&[][..], |disclosure| &disclosure.hosts);
+        host_of(subject).is_none_or(|host| self.selects(host) && (exported.is_empty() || matches_any(exported, host)))
+    }
+
+    /// The one that the verdict is for. A bundle is always checked for all that it claims.
+    pub fn judged_period(&self) -> Period {
+        self.disclosure.as_ref().map_or(self.period, |disclosure| disclosure.period)
     }
 }

@@ -3,16 +3,18 @@
 use core::ops::Range;
 use core::time::Duration;
 
+use winseal_format::Digest;
 use winseal_format::listing::Retention;
 use winseal_format::prelude::*;
 use winseal_format::ratchet::RunKey;
 
-use crate::catalog::RunFiles;
+use crate::bundle::export::Selection;
+use crate::catalog::{RunFiles, SegmentCopy};
 use crate::checker::Checker;
 use crate::finding::{Finding, Kind, Verdict};
 use crate::ledger::{Absence, Circumstances, RunSummary};
 use crate::linkage::Linkage;
-use crate::manifests::{AbsentSegments, Manifests};
+use crate::manifests::{AbsentSegments, Manifests, Receipt};
 use crate::request::Inputs;
 use crate::run_keys::RunKeys;
 use crate::scope::Scope;
@@ -38,12 +40,15 @@ pub struct RunOutcome {
     pub summary: RunSummary,
     pub findings: Vec<Finding>,
     pub unshipped_bytes: u64,
+    /// The indices of the segments that were read.
+    pub read: Range<u64>,
 }
 
 /// Where a run stands in its chain.
 #[derive(Clone, Copy)]
 pub struct Position<'a> {
     pub follows_records: bool,
+    pub is_newest: bool,
     pub linkage: Linkage,
     pub scope: Scope<'a>,
     pub run_key: Option<&'a RunKey>,
@@ -60,6 +65,7 @@ pub fn check_run(
     position: Position,
     inputs: Inputs,
     mut sink: Option<&mut (dyn Sink + '_)>,
+    mut selection: Option<&mut Selection>,
 ) -> Result<RunOutcome, Failure> {
     let request = inputs.request;
     let (opening, run_key, identities) = (&files.opening, position.run_key, &request.identities);
@@ -67,22 +73,29 @@ pub fn check_run(
         let was_read = request.seen.as_ref().is_some_and(|seen| seen.contains_key(&files.digest));
         let access = match run_key {
             Some(_) => Access::Verify,
-            None if was_read => Access::Read,
+            None if was_read || files.is_in_bundle && !identities.file_keys.is_empty() => Access::Read,
             None => Access::None,
         };
-        let has_records = files.segments.values().flatten().any(|copy| copy.has_frames);
+        let is_left_out = files.is_in_bundle && position.scope != Scope::Whole;
+        let has_records = is_left_out || files.segments.values().flatten().any(|copy| copy.has_frames);
         return Ok(RunOutcome { access, has_records, ..RunOutcome::default() });
     }
     let Some(tagging) = opening.tagging() else {
         return Ok(unreadable(wording::unknown_tags()));
     };
-    let is_verified = run_key.is_some() && position.linkage == Linkage::Linked;
+    let (manifests, copies) = (position.manifests, || files.segments.values().flatten());
+    let is_unsigned = |copy: &&SegmentCopy| files.is_in_bundle && exact_form(copy, manifests).is_none();
+    let is_signed = request.disclosure.as_ref().is_some_and(|disclosure| {
+        copies().all(|copy| manifests.is_trusted(copy.folder) && !is_unsigned(&copy))
+            && disclosure.findings.iter().all(|finding| finding.verdict != Verdict::Tampered)
+    });
+    let is_verified = (run_key.is_some() || is_signed) && position.linkage == Linkage::Linked;
     let is_forged = position.linkage == Linkage::Forged;
     if let Some(sink) = &mut sink {
         sink.begin_run(RunIdentity { host: opening.host.clone(), run: opening.run, digest: files.digest, is_verified });
     }
     let mut keys = run_key.map(|run_key| RunKeys::new(identities, run_key, opening));
-    let mut checker = Checker::new(opening, tagging, request.period, sink);
+    let mut checker = Checker::new(opening, tagging, request.judged_period(), sink);
     checker.is_forged = is_forged;
 
     let (mut first_with_records, mut unended, mut unshipped_bytes) = (None, Vec::new(), 0);
@@ -93,15 +106,27 @@ pub fn check_run(
         due = index;
     }
     let (first_index, mut whole_segments, mut ends_before) = (due, Vec::new(), Vec::new());
-    for (count, (index, copies)) in files.segments.range(first_index..).enumerate() {
-        if checker.ledger.past_the_period().is_some() {
+    let mut read = first_index..first_index;
+    for (index, copies) in files.segments.range(first_index..) {
+        if checker.ledger.past_the_period().is_some() && !files.is_in_bundle {
             break;
         }
         let segment = Segment::read(copies, inputs, |copy| {
-            position.manifests.receipt(inputs.source, copy, checker.sink.is_some())
+            let exactly = exact_form(copy, manifests).filter(|_| files.is_in_bundle);
+            let most = selection.as_ref().and_then(|_| manifests.signed_len(copy));
+            Ok(Receipt { exactly, most, ..manifests.receipt(inputs.source, copy, checker.sink.is_some())? })
         })?;
-        if count == 0 && keys.is_none() && !segment.is_readable {
+        if !segment.has_copy && segment.altered.is_empty() {
+            continue;
+        }
+        // A bundle has no key for a segment without blocks.
+        let needs_key = !files.is_in_bundle || segment.has_records;
+        if read.is_empty() && keys.is_none() && !segment.is_readable && needs_key {
             return Ok(unreadable(wording::other_key()));
+        }
+        read.end = index.saturating_add(1);
+        if let Some(selection) = &mut selection {
+            selection.take_segment((files, *index), &segment, manifests, inputs)?;
         }
         if segment.has_records {
             let is_start = !position.follows_records && first_with_records.is_none();
@@ -134,6 +159,10 @@ pub fn check_run(
         .max_heartbeat_age
         .map(|age| age.as_nanos() as i64)
         .map(|age| (position.listed_at.saturating_sub(age), inputs.source.now().saturating_add(age)));
+    // A run that goes on must at least reach the end of the period.
+    let until = request.period.until.max(request.judged_period().until);
+    let is_cut_off = files.is_in_bundle && position.is_newest && manifests.was_running(files);
+    let recent = recent.or(is_cut_off.then_some((until.unwrap_or(i64::MIN), i64::MAX)));
     let start_is_absent = !position.follows_records && first_with_records.is_some_and(|index| index > first_index);
     let is_recent =
         recent.zip(checker.ledger.last_time()).is_some_and(|((from, to), time)| (from..=to).contains(&time));
@@ -144,7 +173,13 @@ pub fn check_run(
     let (is_closed, keeps_some_back, bytes) = (checker.ledger.is_closed(), false, files.bytes());
     checker.end_events(Extent { goes_on, keeps_some_back, is_closed, is_forged, growing, whole_segments, bytes })?;
     let (summary, mut findings) = checker.finish(Circumstances { start_is_absent, recent }, &unended);
-    if run_key.is_none() {
+    if let Some(selection) = selection {
+        selection.end_run(files, &summary, manifests, inputs)?;
+    }
+    for copy in copies().filter(is_unsigned) {
+        findings.push(Finding::new(Verdict::Incomplete, Kind::Unsigned, wording::no_signed_digest(&copy.path)));
+    }
+    if run_key.is_none() && !files.is_in_bundle {
         findings.push(Finding::new(Verdict::Incomplete, Kind::Unreadable, wording::readers_key()));
     }
     Ok(RunOutcome {
@@ -154,7 +189,16 @@ pub fn check_run(
         summary,
         findings,
         unshipped_bytes,
+        read,
     })
+}
+
+/// The length and digest that a copy in a bundle must have. Nothing has those of one that its manifest does not list.
+fn exact_form(copy: &SegmentCopy, manifests: &Manifests) -> Option<(u64, Digest)> {
+    match manifests.signed_len(copy)? {
+        0 => Some((0, Digest::default())),
+        len => Some((len, manifests.listed(copy)?.signed_digest()?)),
+    }
 }
 
 /// Why these segments of a run are absent or cut short, if there is an innocent reason.

@@ -12,7 +12,7 @@ use winseal_format::{Version, sha256};
 use crate::catalog::SegmentCopy;
 use crate::manifests::Receipt;
 use crate::request::Inputs;
-use crate::source::{Failure, Location};
+use crate::source::{Failure, Location, Stretch};
 use crate::wording::{self, Words};
 use crate::workers;
 
@@ -34,6 +34,10 @@ pub struct Segment {
     pub has_records: bool,
     /// Whether any key at hand opens it.
     pub is_readable: bool,
+    /// The wrapped keys that opened a block. A header could hold any other age file, such as a run's secret.
+    pub working_keys: Vec<Vec<u8>>,
+    /// Whether any copy was left to read.
+    pub has_copy: bool,
     /// The bytes by which the longest copy that is not on a server exceeds those that are.
     pub unshipped_bytes: u64,
 }
@@ -99,6 +103,11 @@ impl Loaded<'_> {
     }
 }
 
+/// One byte more shows a file that is too long as damaged.
+pub fn stretch_of(copy: &SegmentCopy) -> Stretch {
+    Stretch::start_of(&copy.path, MAX_SEGMENT_BYTES + 1)
+}
+
 impl Segment {
     pub fn read(
         copies: &[SegmentCopy],
@@ -117,10 +126,20 @@ impl Segment {
                 segment.left_unread = Some(copy.path.to_string());
                 break;
             }
-            // One byte more shows a file that is too long as damaged.
-            let bytes = inputs.source.read_start(&copy.path, MAX_SEGMENT_BYTES + 1)?;
+            let mut bytes = inputs.source.read(&stretch_of(copy))?;
             longest[usize::from(copy.on_server)] = longest[usize::from(copy.on_server)].max(bytes.len() as u64);
-            let Receipt { whole, mut arrivals } = receipt_of(copy)?;
+            let Receipt { mut whole, exactly, most, mut arrivals } = receipt_of(copy)?;
+            if let Some(signed) = exactly {
+                whole = None;
+                if signed != (bytes.len() as u64, sha256(&bytes)) {
+                    segment.altered.push(copy.path.to_string());
+                    continue;
+                }
+            }
+            match most {
+                Some(0) => continue,
+                most => bytes.truncate(most.map_or(usize::MAX, |most| most as usize)),
+            }
             if whole.is_some_and(|(len, digest)| len == bytes.len() as u64 && digest != sha256(&bytes)) {
                 segment.altered.push(copy.path.to_string());
             }
@@ -135,6 +154,7 @@ impl Segment {
                 }
             }
         }
+        segment.has_copy = !distinct.is_empty();
         segment.unshipped_bytes = longest[0].saturating_sub(longest[1]);
 
         // A copy that was sent again has a longer name, and comes after the one that it replaces.
@@ -179,9 +199,9 @@ impl Segment {
         let file = &copy.bytes[..];
         let (header, start) = SegmentHeader::parse(file).ok().unzip();
         let version = header.as_ref().map_or(Version::One, |header| header.opening.version);
-        let cipher = header.and_then(|header| {
-            Some(BlockCipher::new(&inputs.request.identities.unwrap(&header.wrapped_key)?, &header))
-        });
+        let cipher = header
+            .as_ref()
+            .and_then(|header| Some(BlockCipher::new(&inputs.request.identities.unwrap(&header.wrapped_key)?, header)));
         self.is_readable |= cipher.is_some();
 
         let frames: Vec<Frame> = scan_frames(file, start.unwrap_or(0), version).collect();
@@ -219,6 +239,7 @@ impl Segment {
             }
         }
         walk.finish(version);
+        self.working_keys.extend(header.filter(|_| !spans.is_empty()).map(|header| header.wrapped_key));
         spans
     }
 }

@@ -14,19 +14,33 @@ use winseal_format::text::printable;
 pub type Failure = Box<dyn core::error::Error + Send + Sync>;
 
 /// Enough for the header of a log with a few auditors.
-const USUAL_HEADER_BYTES: usize = 4096;
+pub const USUAL_HEADER_BYTES: usize = 4096;
 const MAX_HEAD_BYTES: usize = 512;
 
 pub trait Source {
     /// The folders at or below these paths that hold any part of a log. A file stands for a folder of its own.
     fn folders(&self, paths: &[Location]) -> Result<Vec<Folder>, Failure>;
 
+    /// The same, but it may leave out the folders that have nothing of these hosts.
+    fn folders_of(&self, paths: &[Location], _hosts: &[String]) -> Result<Vec<Folder>, Failure> {
+        self.folders(paths)
+    }
+
     /// The names and sizes of the files that are directly in a folder now.
     fn files_in(&self, folder: &Location) -> Result<BTreeMap<String, u64>, Failure>;
 
     fn size(&self, file: &Location) -> Option<u64>;
 
-    fn read_start(&self, file: &Location, most: usize) -> Result<Vec<u8>, Failure>;
+    fn version(&self, file: &Location) -> Version;
+
+    fn read(&self, stretch: &Stretch) -> Result<Vec<u8>, Failure>;
+
+    fn read_start(&self, file: &Location, most: usize) -> Result<Vec<u8>, Failure> {
+        self.read(&Stretch::start_of(file, most))
+    }
+
+    /// Says what will probably be read next, and in which order.
+    fn expect(&self, _stretches: &mut dyn Iterator<Item = Stretch>) {}
 
     /// Nanoseconds since 1970.
     fn now(&self) -> i64;
@@ -35,6 +49,23 @@ pub trait Source {
 /// The path of a file or folder, as bytes. It displays as text that is safe to print.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Location(pub Vec<u8>);
+
+/// It changes with any change to a file: its inode, and the seconds and nanoseconds of its last change.
+pub type Version = (u64, i64, i64);
+
+/// Some bytes of a file. There are fewer if it ends before them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    pub file: Location,
+    pub offset: u64,
+    pub most: usize,
+}
+
+impl Stretch {
+    pub fn start_of(file: &Location, most: usize) -> Self {
+        Self { file: file.clone(), offset: 0, most }
+    }
+}
 
 /// A folder that directly holds segments, an agent's state or a manifest.
 #[derive(Default)]
@@ -93,6 +124,12 @@ impl Location {
     pub fn name(&self) -> String {
         let mut parts = self.0.rsplit(|byte| *byte == b'/');
         String::from_utf8_lossy(parts.find(|part| !matches!(part, [] | [b'.'])).unwrap_or_default()).into_owned()
+    }
+
+    /// The folder of a file that [`Self::join`] named.
+    #[must_use]
+    pub fn parent(&self) -> Self {
+        Self(self.folder().join(&b'/'))
     }
 
     /// The names before a file's own.

@@ -144,6 +144,12 @@ wordings! {
     backlog(size, count, first) "the agent has announced and not yet delivered {size} in {count}, from {first} on";
     copy_may_be_old() ": it was removed, or this copy was made before it was stored";
     vanished(what, how, doubt) "{what} {how}{doubt}";
+    withheld(path) "{path}, which the server received, is not in the bundle, and may hold some of its period";
+    narrower_bundle() "the bundle was made for a shorter period than --since and --until ask for";
+    needs_server_key() "a bundle proves nothing without the server's public key; give it with --server-key";
+    no_signed_digest(path) "the server has signed no digest of {path}, so only the exporter vouches for it";
+    bad_timestamp(name, why) "the timestamp {name} proves nothing: {why}";
+    ends_earlier() "it ends before the bundle's period";
 }
 
 #[cfg(test)]

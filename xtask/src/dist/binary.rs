@@ -12,8 +12,8 @@ use crate::shell::{CommandExt, command, target_dir};
 const CRATES: [&str; 4] = ["winseal-common", "winseal-format", "winseal-verify", "winseal"];
 const MAX_BYTES: usize = 25_000_000;
 /// Large crates that do no work for each record or byte, so they are built for size.
-const SELDOM_RUN: &str = "clap_builder clap_complete clap_mangen h2 http hyper hyper-util indicatif object_store p384 p521 \
-    quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml_parser tracing-subscriber url";
+const SELDOM_RUN: &str = "clap_builder clap_complete clap_mangen cms h2 http hyper hyper-util indicatif object_store p384 p521 \
+    quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml_parser tracing-subscriber url x509-cert";
 
 /// Leaves the crates in `out`.
 pub fn build(out: &Path) -> Result<PathBuf> {

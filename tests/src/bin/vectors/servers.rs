@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use winseal::events::read;
+use winseal::events::read::Inquiry;
 use winseal::files::age_keys::read_identities;
 use winseal::files::folders::location_of;
 use winseal::server::retention::prune::{Plan, Policy};
@@ -266,5 +266,5 @@ fn checkpoint_of(store: &Path, root: &Path) -> String {
     let identities = read_identities(&[root.join("auditor.key")]).unwrap();
     let server_keys = winseal::ssh::manifest_key::read_server_keys(root.join("server.pub").to_str()).unwrap();
     let request = Request { paths: vec![location_of(store)], identities, server_keys, ..Request::default() };
-    read::verify(&request, None).unwrap().checkpoint.to_string()
+    Inquiry::from(request).verify(None).unwrap().checkpoint.to_string()
 }

@@ -24,6 +24,7 @@ use crate::agent::state::spool::Spool;
 use crate::kernel::secret::random;
 use crate::ssh::Remote;
 use crate::ssh::client::{self, Client};
+use crate::wire::message::REMOTE_COMMAND;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -88,14 +89,16 @@ impl Shipper {
 
 impl Dialer {
     async fn dial(&self) -> Result<Session> {
-        in_time(async { Session::join(self.client.connect().await?, &self.host, &self.node_key, &self.delivery).await })
-            .await
+        in_time(async {
+            Session::join(self.client.connect(REMOTE_COMMAND).await?, &self.host, &self.node_key, &self.delivery).await
+        })
+        .await
     }
 }
 
 /// Connects as far as the receiver's greeting, which leaves nothing on the server.
 pub async fn greet(client: &Client) -> Result<()> {
-    in_time(async { session::hello(&mut client.connect().await?).await.map(drop) }).await
+    in_time(async { session::hello(&mut client.connect(REMOTE_COMMAND).await?).await.map(drop) }).await
 }
 
 async fn in_time<T>(connecting: impl Future<Output = Result<T>>) -> Result<T> {

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use winseal_format::segment::split_segment_name;
 
 use crate::files::segment_file::{keep_opening, read_header, reduce_to_opening};
-use crate::files::{DRAFT_EXTENSION, Doing, Error, files_in, private_file, remove_file};
+use crate::files::{DRAFT_EXTENSION, Doing, Error, Readers, files_in, private_file, remove_file};
 use crate::wire::Spooled;
 use crate::wire::message::is_segment_name;
 
@@ -232,7 +232,7 @@ impl Spool {
                 Err(error) if error.io_kind() == Some(ErrorKind::NotFound) => None,
                 header => header?.ok(),
             };
-            match header.as_ref().map(|header| (header, keep_opening(&self.folder, header))) {
+            match header.as_ref().map(|header| (header, keep_opening(&self.folder, header, Readers::Owner))) {
                 Some((header, Err(error))) if error.is_disk_full() => reduce_to_opening(&path, header)?,
                 kept => kept.map_or(Ok(()), |(_, kept)| kept).and_then(|()| remove_file(&path))?,
             }

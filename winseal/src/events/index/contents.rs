@@ -1,7 +1,6 @@
 //! Which segments the index has, what their files were like, and what was found in them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -10,12 +9,11 @@ use winseal_verify::finding::{Kind, Verdict};
 use winseal_verify::report::{FindingReport, Report};
 use winseal_verify::request::Seen;
 use winseal_verify::sink::{Extent, RunIdentity};
-use winseal_verify::source::{Location, Source};
+use winseal_verify::source::{Location, Source, Stretch, USUAL_HEADER_BYTES, read_header};
 
 use crate::events::index::terms::Part;
 use crate::events::read::unboxed;
-use crate::files::folders::{Disk, path_of};
-use crate::files::segment_file::{is_ended, read_header};
+use crate::places::Places;
 
 /// By the digests of their openings, in hex.
 pub type Runs = BTreeMap<String, Run>;
@@ -66,16 +64,19 @@ struct Surveyed {
 }
 
 impl Survey {
-    pub fn take(paths: &[Location]) -> Result<Self> {
-        let mut runs = BTreeMap::<String, Surveyed>::new();
-        for folder in Disk.folders(paths).map_err(unboxed)? {
-            for (position, path) in folder.segments.iter().chain(&folder.openings).map(path_of).enumerate() {
-                let is_ended = is_ended(path);
-                let (Ok(file), Ok(Ok(header))) = (path.metadata(), read_header(path)) else { continue };
+    pub fn take(places: &Places, paths: &[Location]) -> Result<Self> {
+        let (mut runs, folders) = (BTreeMap::<String, Surveyed>::new(), places.folders(paths).map_err(unboxed)?);
+        let files = folders.iter().flat_map(|folder| folder.segments.iter().chain(&folder.openings));
+        places.expect(&mut files.map(|file| Stretch::start_of(file, USUAL_HEADER_BYTES)));
+        for folder in &folders {
+            for (position, path) in folder.segments.iter().chain(&folder.openings).enumerate() {
+                let (is_ended, (inode, seconds, nanoseconds)) = (places.is_ended(path), places.version(path));
+                let header = read_header(|most| places.read_start(path, most));
+                let (Some(bytes), Ok(Ok(header))) = (places.size(path), header) else { continue };
                 let run = runs.entry(hex::encode(header.opening.digest())).or_default();
                 (run.chain, run.number) = (hex::encode(header.opening.chain_id()), header.opening.run);
                 if position < folder.segments.len() {
-                    let (inode, changed, bytes) = (file.ino(), (file.ctime(), file.ctime_nsec()), file.len());
+                    let changed = (seconds, nanoseconds);
                     run.segments.entry(header.index).or_default().push(Copy { inode, changed, bytes, is_ended });
                 }
             }

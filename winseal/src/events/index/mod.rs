@@ -27,7 +27,7 @@ use crate::events::index::builder::Builder;
 use crate::events::index::contents::{Run, Runs, Segment, Survey, digest_of};
 use crate::events::index::store::{Damaged, Store};
 use crate::events::mask::Secrets;
-use crate::events::read::{read_again, verify};
+use crate::events::read::Inquiry;
 use crate::events::stream::{EventSink, EventStream, View};
 use crate::files::folders::path_of;
 
@@ -38,7 +38,7 @@ const CONTENTS: &[u8] = b"contents";
 pub struct Index {
     store: Store,
     runs: Runs,
-    request: Request,
+    inquiry: Inquiry,
     /// What the last check found, and the earlier ones.
     report: Report,
     /// By run and index, the segments that this reader has checked.
@@ -48,15 +48,15 @@ pub struct Index {
 impl Index {
     /// Brings it up to date for the hosts of the request, whatever its period. If they have no log, the request
     /// comes back, for a plain check to say why.
-    pub fn open(folder: &Path, request: Request) -> Result<Result<Self, Request>> {
-        let store = Store::open(folder, &secret_of(&request))?;
-        let mut index = Self { store, runs: Runs::new(), request, report: Report::default(), checked: BTreeSet::new() };
+    pub fn open(folder: &Path, inquiry: Inquiry) -> Result<Result<Self, Inquiry>> {
+        let store = Store::open(folder, &secret_of(&inquiry.request))?;
+        let mut index = Self { store, runs: Runs::new(), inquiry, report: Report::default(), checked: BTreeSet::new() };
         index.mending(|index| {
             let stored = index.store.get(CONTENTS)?.map(|bytes| serde_json::from_slice(&bytes).map_err(|_| Damaged));
             index.runs = stored.transpose()?.unwrap_or_default();
             index.update()
         })?;
-        Ok(if index.report.hosts.is_empty() { Err(index.request) } else { Ok(index) })
+        Ok(if index.report.hosts.is_empty() { Err(index.inquiry) } else { Ok(index) })
     }
 
     pub fn choose(&mut self, query: &Query) -> Result<Chosen> {
@@ -91,7 +91,7 @@ impl Index {
     }
 
     pub fn read(&mut self, chosen: &Chosen, view: &View, reader: impl EventSink) -> Result<()> {
-        let found = read_again(&self.request, chosen, &mut EventStream::new(reader, view))?;
+        let found = self.inquiry.read_again(chosen, &mut EventStream::new(reader, view))?;
         for (digest, indices) in chosen {
             self.checked.extend(indices.iter().cloned().flatten().map(|index| (hex::encode(digest), index)));
         }
@@ -132,7 +132,7 @@ impl Index {
     }
 
     fn update(&mut self) -> Result<()> {
-        let survey = Survey::take(&self.request.paths)?;
+        let survey = Survey::take(&self.inquiry.places, &self.inquiry.request.paths)?;
         self.forget(&survey.changed_chains(&self.runs))?;
         self.check(&survey)?;
         let (absent, chains) = survey.take_absent(&mut self.runs, &self.report);
@@ -153,12 +153,12 @@ impl Index {
     /// Reads what is new.
     fn check(&mut self, survey: &Survey) -> Result<()> {
         let seen = self.runs.iter().filter_map(|(name, run)| digest_of(name).zip(run.seen())).collect();
-        let period = std::mem::take(&mut self.request.period);
+        let period = std::mem::take(&mut self.inquiry.request.period);
         let (mut builder, view) =
             (Builder::new(&self.store, &mut self.runs), View { secrets: Secrets::Shown, kube_audit: None });
-        self.request.seen = Some(seen);
-        let report = verify(&self.request, Some(&mut EventStream::new(&mut builder, &view)));
-        (self.request.seen, self.request.period) = (None, period);
+        self.inquiry.request.seen = Some(seen);
+        let report = self.inquiry.verify(Some(&mut EventStream::new(&mut builder, &view)));
+        (self.inquiry.request.seen, self.inquiry.request.period) = (None, period);
         let Builder { read, failure, .. } = builder;
         self.report = failure.map_or(report, Err)?;
         // Only the events that are printed matter for that.
@@ -212,13 +212,20 @@ impl Index {
 
 /// The reader's private keys, and all else that an index depends on.
 fn secret_of(request: &Request) -> Zeroizing<Vec<u8>> {
-    let paths = request.paths.iter().map(|path| path_of(path).canonicalize().ok());
+    let paths = request
+        .paths
+        .iter()
+        .map(|path| Some(path_of(path).canonicalize().unwrap_or_else(|_| path_of(path).to_owned())));
     let keys = request.server_keys.0.iter().map(|key| key.to_openssh().ok());
     let judged_by = (&request.pinned_chains, BTreeSet::from_iter(keys), request.max_heartbeat_age);
     // The keys of terms come from a hash that another build may compute otherwise.
     let options = (VERSION, keys::key("winseal"), BTreeSet::from_iter(paths), judged_by);
     let mut secret = Zeroizing::new(Vec::with_capacity(1 << 16));
-    request.identities.0.iter().for_each(|identity| secret.extend(identity.to_string().expose_secret().bytes()));
+    request
+        .identities
+        .private_keys
+        .iter()
+        .for_each(|identity| secret.extend(identity.to_string().expose_secret().bytes()));
     secret.extend(format!("{options:?}").bytes());
     secret
 }

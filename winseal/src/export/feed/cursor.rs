@@ -14,7 +14,7 @@ use winseal_verify::request::Seen;
 use winseal_verify::sink::{Extent, Whole};
 
 use crate::events::Event;
-use crate::files::watch::StoredRun;
+use crate::wire::reading::StoredRun;
 
 const VERSION: u32 = 1;
 

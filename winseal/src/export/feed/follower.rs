@@ -3,17 +3,17 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use foldhash::HashSet;
-use winseal_format::segment::segment_name;
+use foldhash::{HashMap, HashSet};
+use winseal_format::segment::{SegmentHeader, segment_name};
 use winseal_verify::identities::Identities;
 use winseal_verify::sink::{Growing, RunIdentity, Sink};
-use winseal_verify::source::Location;
+use winseal_verify::source::{Failure, Location, Stretch, USUAL_HEADER_BYTES, read_header};
 use winseal_verify::tail::{State, Tail};
 
 use crate::events::read::unboxed;
+use crate::files;
 use crate::files::folders::{location_of, path_of};
-use crate::files::segment_file::read_header;
-use crate::files::{self, read_part};
+use crate::places::Places;
 
 /// So that one busy host does not hold up the others.
 const BYTES_A_TURN: usize = 256 << 10;
@@ -47,10 +47,9 @@ impl<'a> Follower<'a> {
     pub fn start(
         identities: &'a Identities,
         run: RunIdentity,
-        growing: Growing,
+        (growing, header): (Growing, SegmentHeader),
         sink: Box<dyn Sink + 'a>,
     ) -> Option<Self> {
-        let header = read_header(path_of(&growing.path)).ok()?.ok()?;
         let run_name = header.opening.name();
         Some(Self {
             next_file: beside(&growing.path, &run_name, header.index.checked_add(1)?),
@@ -66,20 +65,19 @@ impl<'a> Follower<'a> {
         })
     }
 
-    /// Reads on, and takes the files that it sees to out of `changed`.
-    pub fn read(&mut self, changed: &mut HashSet<Location>) -> Result<News> {
+    /// What to read next, if anything. It takes the files that it sees to out of `changed`.
+    pub fn wanted(&mut self, changed: &mut HashSet<Location>) -> Option<Stretch> {
         self.is_behind |= changed.remove(&self.file);
         if self.read_at.elapsed() < END_MARK_TIME || self.is_behind {
             changed.remove(&self.next_file);
         }
-        if !self.is_behind {
-            return Ok(News::Nothing);
-        }
-        let bytes = match read_part(path_of(&self.file), self.offset, BYTES_A_TURN) {
-            Ok(bytes) if !bytes.is_empty() || self.offset == 0 || self.is_at_end() => bytes,
-            Err(_) if self.offset == 0 => Vec::new(),
-            _ => return Ok(News::Ended),
-        };
+        self.is_behind.then(|| Stretch { file: self.file.clone(), offset: self.offset, most: BYTES_A_TURN })
+    }
+
+    /// Takes what it wanted, or `None` if that could not be read.
+    pub fn take(&mut self, bytes: Option<Vec<u8>>) -> Result<News> {
+        // The next segment may not have been created yet.
+        let Some(bytes) = bytes.or((self.offset == 0).then(Vec::new)) else { return Ok(News::Ended) };
         (self.is_behind, self.read_at) = (bytes.len() == BYTES_A_TURN, Instant::now());
         self.offset += bytes.len() as u64;
         match self.tail.take(&bytes, self.on_server.then(files::now)).map_err(unboxed)? {
@@ -98,10 +96,18 @@ impl<'a> Follower<'a> {
     pub fn has_been_silent_since(&self, time: i64) -> bool {
         !self.is_behind && self.tail.last_time() < Some(time)
     }
+}
 
-    fn is_at_end(&self) -> bool {
-        path_of(&self.file).metadata().is_ok_and(|file| file.len() >= self.offset)
-    }
+/// Those that are sound, by their files.
+pub fn read_headers(places: &Places, files: &[&Location]) -> HashMap<Location, SegmentHeader> {
+    let starts = Vec::from_iter(files.iter().map(|file| Stretch::start_of(file, USUAL_HEADER_BYTES)));
+    let parse = |(file, start): (&&Location, Result<Vec<u8>, Failure>)| {
+        let usual = start.ok()?;
+        let longer = |most| places.read_now(&[Stretch::start_of(file, most)]).remove(0);
+        let header = read_header(|most| if most == USUAL_HEADER_BYTES { Ok(usual.clone()) } else { longer(most) });
+        Some(((*file).clone(), header.ok()?.ok()?))
+    };
+    files.iter().zip(places.read_now(&starts)).filter_map(parse).collect()
 }
 
 fn beside(file: &Location, run_name: &str, index: u64) -> Location {

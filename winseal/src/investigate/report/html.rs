@@ -261,6 +261,10 @@ fn verdict(report: &Report, period: Period) -> Markup {
             p { (meaning) }
             p { (counted(report.records, "record")) " of " (counted(report.hosts.len() as u64, "host")) ", " (counted(report.lost, "event")) " lost, " (counted(report.findings.len() as u64, "finding")) }
             (periods(report, period))
+            @for grounds in report.rests_on.chunk_by(|one, other| one.on == other.on) {
+                p { "On " (grounds[0].on.words()) ":" }
+                ul .rests-on { @for ground in grounds { li { (ground.what) } } }
+            }
             @if !report.not_checked.is_empty() {
                 p { "Not checked:" }
                 ul #not-checked { @for entry in &report.not_checked { li { (entry.what) " (verify " code { (entry.how) } ")" } } }

@@ -65,11 +65,16 @@ pub async fn receive(
     }
     if let Some(reason) = &reason {
         metrics.refusals.inc();
-        timeout(GOODBYE_TIME, link.say_goodbye(reason)).await.ok();
-        // Written is not yet sent, and hanging up would discard it.
-        tokio::time::sleep(GOODBYE_TIME / 4).await;
+        refuse(link.stream, reason).await;
     }
     ended
+}
+
+/// Tells the other end why the connection ends.
+pub async fn refuse(stream: impl AsyncRead + AsyncWrite + Unpin, reason: &str) {
+    timeout(GOODBYE_TIME, Link { stream, inbox: Inbox::default() }.say_goodbye(reason)).await.ok();
+    // Written is not yet sent, and hanging up would discard it.
+    tokio::time::sleep(GOODBYE_TIME / 4).await;
 }
 
 /// Agents may share an SSH key and a name, so a folder belongs to whoever holds its node key.

@@ -1,9 +1,10 @@
 //! The front behind OpenSSH: one connection, on stdin and stdout.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,28 +14,48 @@ use tokio::net::unix::pipe;
 
 use crate::files::text_file;
 use crate::server::metrics::ServerMetrics;
-use crate::server::receive::connection::{Peer, receive};
+use crate::server::receive::connection::{Peer, receive, refuse};
+use crate::server::send::send;
+use crate::server::store::refusal::Refusal;
 use crate::server::store::root::Store;
 use crate::ssh::manifest_key::login_in;
 
 const REVOCATION_CHECK: Duration = Duration::from_secs(2);
 
-pub async fn receive_on_stdio(store: Arc<Store>, authorized_keys: Option<&Path>) -> Result<()> {
+pub async fn receive_on_stdio(store: Arc<Store>, authorized_keys: Option<&Path>, most_for_a_key: u32) -> Result<()> {
     let connection = std::env::var("SSH_CONNECTION").unwrap_or_default();
     let auth_info = std::env::var_os("SSH_USER_AUTH").and_then(|path| std::fs::read_to_string(path).ok());
     let peer = Peer {
         address: connection.split(' ').take(2).collect::<Vec<_>>().join(" port "),
         login: auth_info.as_deref().and_then(login_in).unwrap_or_default(),
     };
-    let dismissal = async {
-        match authorized_keys.and_then(|path| Some((path, lines_of(path)?))) {
-            Some((path, lines)) => watch_for_removal(path, lines).await,
-            None => std::future::pending().await,
-        }
-        anyhow!("a key was removed from authorized_keys, so every agent must log in again")
-    };
     let (input, output) = stdio();
-    receive(tokio::io::join(input, output), peer, &store, &ServerMetrics::new(&store.path), dismissal).await
+    let stream = tokio::io::join(input, output);
+    match store.take_place(&peer.login, most_for_a_key) {
+        Err(refusal @ Refusal::TooManyConnections(_)) => {
+            refuse(stream, &refusal.to_string()).await;
+            Err(refusal.into())
+        }
+        // If the place cannot be recorded, as on a full disk, the agent is told what ails the store.
+        _place => receive(stream, peer, &store, &ServerMetrics::new(&store.path), dismissal(authorized_keys)).await,
+    }
+}
+
+pub async fn send_on_stdio(store: PathBuf, authorized_keys: Option<&Path>) -> Result<()> {
+    // Rust's own stdout would look for the ends of lines.
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    tokio::select! {
+        sent = tokio::task::spawn_blocking(move || send(&store, io::stdin(), output)) => sent?,
+        reason = dismissal(authorized_keys) => Err(reason),
+    }
+}
+
+async fn dismissal(authorized_keys: Option<&Path>) -> anyhow::Error {
+    match authorized_keys.and_then(|path| Some((path, lines_of(path)?))) {
+        Some((path, lines)) => watch_for_removal(path, lines).await,
+        None => std::future::pending().await,
+    }
+    anyhow!("a key was removed from authorized_keys, so every agent must log in again")
 }
 
 /// sshd gives pipes, which need no thread in between.

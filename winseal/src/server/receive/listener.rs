@@ -1,30 +1,33 @@
 //! The built-in front: takes connections, and lets them log in within limits.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tokio_util::io::SyncIoBridge;
 use tracing::{Instrument, info, info_span, warn};
 use winseal_format::text::printable;
 
 use crate::kernel::signal::StopSignals;
 use crate::monitor;
 use crate::server::metrics::ServerMetrics;
-use crate::server::receive::connection::{HANDSHAKE_TIME, Peer, receive};
+use crate::server::receive::admission::{Capacity, Full, Pool, Ticket};
+use crate::server::receive::connection::{HANDSHAKE_TIME, Peer, receive, refuse};
 use crate::server::receive::workers::Workers;
+use crate::server::send::send;
+use crate::server::store::refusal::Refusal;
 use crate::server::store::root::Store;
-use crate::ssh::server::Server;
+use crate::ssh::server::{Login, Role, Server};
 
-const MAX_CONNECTIONS: usize = 8192;
-/// Connections that have not logged in yet. They cannot crowd out those that have.
-const MAX_HANDSHAKES: usize = 512;
+/// Each has a thread.
+const MAX_READERS: usize = 256;
+const MAX_READERS_A_KEY: usize = 32;
 const MAX_HANDSHAKES_AN_ADDRESS: usize = 64;
 const STOP_TIME: Duration = Duration::from_secs(5);
 
@@ -32,15 +35,32 @@ struct Shared {
     store: Arc<Store>,
     ssh: Server,
     metrics: Arc<ServerMetrics>,
-    handshakes: Mutex<HashMap<IpAddr, usize>>,
+    capacity: Capacity,
+    handshakes: Pool<IpAddr>,
+    /// By the fingerprints of their keys. Readers count in both.
+    connections: Pool<String>,
+    readers: Pool<String>,
     is_stopping: watch::Sender<bool>,
 }
 
 /// Serves until SIGTERM or SIGINT.
-pub async fn serve(store: Arc<Store>, address: &str, ssh: Server, metrics_address: Option<&str>) -> Result<()> {
+pub async fn serve(
+    store: Arc<Store>,
+    address: &str,
+    ssh: Server,
+    metrics_address: Option<&str>,
+    most_for_a_key: usize,
+) -> Result<()> {
     let mut signals = StopSignals::listen()?;
-    let open_files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files }).ok();
+    let workers = Workers::start()?;
+    let capacity @ Capacity { descriptors, connections, .. } = Capacity::claim(workers.count());
+    ensure!(
+        connections > 0,
+        "this process may open only {descriptors} files; raise that with `ulimit -n` or LimitNOFILE"
+    );
+    if capacity.is_short_of_descriptors() {
+        warn!("this process may open only {descriptors} files, so it takes {connections} connections");
+    }
     let listener = TcpListener::bind(address).await.map_err(|error| {
         anyhow!("cannot listen on {address}: {error}; give a free port of this machine, as in 0.0.0.0:2222")
     })?;
@@ -56,21 +76,29 @@ pub async fn serve(store: Arc<Store>, address: &str, ssh: Server, metrics_addres
     info!("listening on {} with host key {}", listener.local_addr()?, ssh.public_key());
     monitor::announce_readiness();
 
-    let shared =
-        Arc::new(Shared { store, ssh, metrics, handshakes: Mutex::default(), is_stopping: watch::Sender::new(false) });
-    let (workers, mut connections) = (Workers::start()?, JoinSet::new());
+    let shared = Arc::new(Shared {
+        store,
+        ssh,
+        metrics,
+        capacity,
+        handshakes: Pool::new(capacity.handshakes, MAX_HANDSHAKES_AN_ADDRESS),
+        connections: Pool::new(capacity.connections, capacity.for_one_key(most_for_a_key)),
+        readers: Pool::new(MAX_READERS, MAX_READERS_A_KEY),
+        is_stopping: watch::Sender::new(false),
+    });
+    let mut connections = JoinSet::new();
     let stop = loop {
         let (socket, peer) = tokio::select! {
             accepted = accept(&listener) => accepted,
             Some(_) = connections.join_next() => continue,
             stop = signals.next() => break stop,
         };
-        let (shared, others) = (shared.clone(), connections.len());
+        let shared = shared.clone();
         let worker = workers.least_busy();
         let place = worker.clone();
         let connection = async move {
             let _place = place;
-            match shared.handle(socket, peer, others).await {
+            match shared.handle(socket, peer).await {
                 Ok(()) => info!("disconnected"),
                 Err(error) => warn!("{}", printable(&format!("{error:#}"))),
             }
@@ -98,62 +126,92 @@ async fn accept(listener: &TcpListener) -> (std::net::TcpStream, SocketAddr) {
 }
 
 impl Shared {
-    async fn handle(&self, socket: std::net::TcpStream, peer: SocketAddr, others: usize) -> Result<()> {
+    async fn handle(&self, socket: std::net::TcpStream, peer: SocketAddr) -> Result<()> {
         let logging_in = async {
-            ensure!(others < MAX_CONNECTIONS, "refused: there are {MAX_CONNECTIONS} connections already");
-            let _handshake = Handshake::begin(&self.handshakes, peer.ip())?;
+            let handshake = self.begin_handshake(peer.ip())?;
             let login = timeout(HANDSHAKE_TIME, self.ssh.log_in(TcpStream::from_std(socket)?)).await;
-            login.map_err(|_| anyhow!("it did not log in within {HANDSHAKE_TIME:?}"))?.context("no login")
+            let login = login.map_err(|_| anyhow!("it did not log in within {HANDSHAKE_TIME:?}"))?.context("no login");
+            login.map(|login| (login, handshake))
         };
-        let (stream, login) = tokio::select! {
+        let ((stream, login), handshake) = tokio::select! {
             login = logging_in => login.inspect_err(|_| _ = self.metrics.failed_logins.inc())?,
             reason = self.stopping() => return Err(reason),
         };
+        let _tickets = match self.admit(&login) {
+            Ok(tickets) => tickets,
+            Err(refusal) => {
+                self.metrics.refusals.inc();
+                // Its socket counts among the handshakes until it is closed.
+                refuse(stream, &refusal.to_string()).await;
+                return Err(refusal.context("refused"));
+            }
+        };
+        drop(handshake);
         let dismissal = async {
             tokio::select! {
-                () = login.revoked() => anyhow!("its key was removed from authorized_keys"),
+                reason = login.revoked() => anyhow!(reason),
                 reason = self.stopping() => reason,
             }
         };
+        if login.role == Role::Reader {
+            info!("sending to the reading key {}", login.fingerprint());
+            return tokio::select! {
+                sent = self.send(stream) => sent,
+                reason = dismissal => Err(reason),
+            };
+        }
         let peer = Peer { address: peer.to_string(), login: login.fingerprint() };
         receive(stream, peer, &self.store, &self.metrics, dismissal).await
     }
 
-    async fn stopping(&self) -> anyhow::Error {
-        self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await.ok();
-        anyhow!("the server is stopping")
+    /// On a thread of its own, so that neither a slow disk nor a slow reader holds up an agent.
+    async fn send(&self, stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Result<()> {
+        let ((input, output), (ended, end)) = (tokio::io::split(stream), oneshot::channel());
+        let (store, input, output) = (self.store.clone(), SyncIoBridge::new(input), SyncIoBridge::new(output));
+        std::thread::Builder::new()
+            .name("reader".into())
+            .spawn(move || ended.send(send(&store.path, input, output)))?;
+        end.await?
     }
-}
 
-/// One of the places for logging in.
-struct Handshake<'a> {
-    all: &'a Mutex<HashMap<IpAddr, usize>>,
-    source: IpAddr,
-}
-
-impl<'a> Handshake<'a> {
-    fn begin(all: &'a Mutex<HashMap<IpAddr, usize>>, address: IpAddr) -> Result<Self> {
+    fn begin_handshake(&self, address: IpAddr) -> Result<Ticket<'_, IpAddr>> {
         let source = match address.to_canonical() {
             // One machine often has a whole /64.
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             address => address,
         };
-        let mut counts = all.lock().expect("no holder panics");
-        ensure!(counts.values().sum::<usize>() < MAX_HANDSHAKES, "refused: {MAX_HANDSHAKES} others are logging in");
-        let count = counts.entry(source).or_default();
-        ensure!(
-            *count < MAX_HANDSHAKES_AN_ADDRESS,
-            "refused: {MAX_HANDSHAKES_AN_ADDRESS} others from its address are logging in"
-        );
-        *count += 1;
-        Ok(Self { all, source })
+        self.handshakes.take(source).map_err(|full| match full {
+            Full::ForAll => anyhow!("refused: {} others are logging in", self.handshakes.most),
+            Full::ForThisHolder => {
+                anyhow!("refused: {MAX_HANDSHAKES_AN_ADDRESS} others from its address are logging in")
+            }
+        })
     }
-}
 
-impl Drop for Handshake<'_> {
-    fn drop(&mut self) {
-        let mut counts = self.all.lock().expect("no holder panics");
-        counts.entry(self.source).and_modify(|count| *count -= 1);
-        counts.retain(|_, count| *count > 0);
+    fn admit(&self, login: &Login) -> Result<(Ticket<'_, String>, Option<Ticket<'_, String>>)> {
+        let Capacity { descriptors, connections, .. } = self.capacity;
+        let cause = match self.capacity.is_short_of_descriptors() {
+            true => format!("the server's limit of {descriptors} open files allows; raise that limit"),
+            false => "a server takes; add a server".to_owned(),
+        };
+        let most = self.connections.most_each;
+        let connection = self.connections.take(login.fingerprint()).map_err(|full| match full {
+            Full::ForAll => anyhow!("there are already the {connections} connections that {cause}"),
+            Full::ForThisHolder if most < self.capacity.for_one_key(usize::MAX) => {
+                Refusal::TooManyConnections(most).into()
+            }
+            Full::ForThisHolder => {
+                anyhow!("this SSH key has {most} connections, its share of the {connections} that {cause}")
+            }
+        })?;
+        let reader = (login.role == Role::Reader).then(|| self.readers.take(login.fingerprint())).transpose();
+        let too_many =
+            |_| anyhow!("the server takes {MAX_READERS} readers at once, and {MAX_READERS_A_KEY} with one key");
+        Ok((connection, reader.map_err(too_many)?))
+    }
+
+    async fn stopping(&self) -> anyhow::Error {
+        self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await.ok();
+        anyhow!("the server is stopping")
     }
 }

@@ -33,6 +33,10 @@ impl Workers {
         (0..count).map(start).collect::<Result<_, _>>().map(Self)
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// The worker counts as having one more connection until the result is dropped.
     pub fn least_busy(&self) -> Arc<Handle> {
         self.0.iter().min_by_key(|worker| Arc::strong_count(worker)).expect("there is a CPU").clone()

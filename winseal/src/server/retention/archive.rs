@@ -1,6 +1,4 @@
 //! Copies a store to a bucket and back. No object is ever written twice.
-//!
-//! A file that may still grow is stored as `NAME.LENGTH`.
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
@@ -12,13 +10,13 @@ use serde::Serialize;
 use tracing::warn;
 use winseal_format::listing::Listing;
 use winseal_format::manifest::{part_name, part_number};
-use winseal_format::names::{NODE_FILE, host_of};
-use winseal_format::segment::{MAX_SEGMENT_BYTES, OPENING_EXTENSION};
-use winseal_format::text::is_plain_name;
 use winseal_format::{Digest, sha256};
 
+use crate::files::snapshot::is_small_file;
 use crate::files::{Doing, create_folder, create_whole, files_in, manifest, now, read_start};
-use crate::s3::Bucket;
+use crate::s3::layout::files_of;
+use crate::s3::{Bucket, Object};
+use crate::server::retention::archived::Archived;
 use crate::server::retention::prune::is_named;
 use crate::server::store::root::node_folders;
 use crate::wire::message::{is_segment_name, name_of_copy};
@@ -44,13 +42,6 @@ struct Upload {
     digest: Option<Digest>,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Version {
-    is_whole: bool,
-    len: u64,
-    key: String,
-}
-
 enum Moved {
     Bytes(u64),
     Skipped,
@@ -67,14 +58,14 @@ pub async fn upload(store: &Path, hosts: &[String], bucket: &Bucket, lister: &Bu
     for folder in folders {
         let path = store.join(&folder);
         let listing = manifest::read(&path, |_, _, _| {})?.unwrap_or_default();
-        let (files, archived) = (files_in(&path)?, lister.list(&folder).await?.into_iter().collect());
+        let (files, archived) = (files_in(&path)?, lengths(lister.list(&folder).await?));
         let prefix = format!("{folder}/");
         for uploads in [segments(&path, &prefix, &listing, &files), parts(&path, &prefix, &listing, &files)] {
             transfer.put_all(uploads, &archived, bucket).await?;
         }
     }
     if hosts.is_empty() {
-        let archived = lister.list_top().await?.into_iter().collect();
+        let archived = lengths(lister.list_top().await?.0);
         transfer.put_all(parts(store, "", &top, &files_in(store)?), &archived, bucket).await?;
     }
     Ok(transfer)
@@ -114,35 +105,32 @@ fn parts(folder: &Path, prefix: &str, listing: &Listing, files: &BTreeMap<String
     uploads.filter(|upload| upload.len > 0).collect()
 }
 
-fn is_small_file(name: &str) -> bool {
-    name == NODE_FILE || is_plain_name(name) && name.rsplit_once('.').is_some_and(|(_, end)| end == OPENING_EXTENSION)
+fn lengths(objects: Vec<Object>) -> BTreeMap<String, u64> {
+    objects.into_iter().map(|object| (object.key, object.len)).collect()
+}
+
+pub async fn holdings(bucket: &Bucket) -> Result<Archived> {
+    let files = files_of(bucket.list("").await?).into_iter();
+    Ok(Archived(files.filter_map(|(file, objects)| Some((file, objects.last()?.len))).collect()))
 }
 
 /// With only some hosts, the store's manifest is left out: it would call the others vanished.
 pub async fn restore(target: &Path, hosts: &[String], bucket: &Bucket) -> Result<Transfer> {
-    let mut files: BTreeMap<PathBuf, Vec<Version>> = BTreeMap::new();
-    for (key, len) in bucket.list("").await? {
-        let (folder, name) = key.split_once('/').unwrap_or(("", &key));
-        let name = name.strip_suffix(&format!(".{len}")).unwrap_or(name);
-        // Whoever can write to the bucket must not choose our paths.
-        let is_ours =
-            part_number(name).is_some() || !folder.is_empty() && (is_segment_name(name) || is_small_file(name));
-        let is_wanted = match folder {
-            "" => hosts.is_empty(),
-            _ => host_of(folder).is_some() && (hosts.is_empty() || is_named(hosts, folder)),
-        };
-        if is_ours && is_wanted && (1..=MAX_SEGMENT_BYTES as u64).contains(&len) {
-            let version = Version { is_whole: key.ends_with(name), len, key: key.clone() };
-            files.entry(target.join(folder).join(name)).or_default().push(version);
-        }
-    }
+    let mut files = files_of(bucket.list("").await?);
+    files.retain(|(folder, _), _| hosts.is_empty() || !folder.is_empty() && is_named(hosts, folder));
     ensure!(
         !files.is_empty(),
         "no archived log{} is there; check the prefix",
         if hosts.is_empty() { "" } else { " of such a host" }
     );
     let mut transfer = Transfer::default();
-    transfer.count(files.into_iter().map(|(path, versions)| get_all(path, versions, bucket))).await?;
+    transfer
+        .count(
+            files
+                .into_iter()
+                .map(|((folder, name), versions)| get_all(target.join(folder).join(name), versions, bucket)),
+        )
+        .await?;
     Ok(transfer)
 }
 
@@ -168,13 +156,12 @@ async fn put(upload: Upload, archived: &BTreeMap<String, u64>, bucket: &Bucket) 
 
 /// A host can use a name again once it is pruned. What it sends then must not hide the original, so
 /// each version of a segment that is not the start of the best one is restored beside it.
-async fn get_all(path: PathBuf, mut versions: Vec<Version>, bucket: &Bucket) -> Result<Moved> {
-    versions.sort();
+async fn get_all(path: PathBuf, mut versions: Vec<Object>, bucket: &Bucket) -> Result<Moved> {
     let best = versions.pop().expect("each file has one");
     let moved = get(&path, &best.key, best.len, bucket).await?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    for Version { key, len, .. } in versions.iter().filter(|_| is_segment_name(&name)) {
-        let (bytes, beside) = (bucket.get(key, *len).await?, path.with_file_name(name_of_copy(&name, *len as u32)));
+    for Object { key, len, .. } in versions.iter().filter(|_| is_segment_name(&name)) {
+        let (bytes, beside) = (bucket.get(key, 0..*len).await?, path.with_file_name(name_of_copy(&name, *len as u32)));
         if read_start(&path, bytes.len())? != bytes && !beside.exists() {
             create_whole(&beside, &bytes, false)?;
             warn!("the archive has a different version of {name} too; it is restored as {}", beside.display());
@@ -189,7 +176,7 @@ async fn get(path: &Path, key: &str, len: u64, bucket: &Bucket) -> Result<Moved>
     if present >= Some(len) {
         return Ok(Moved::Skipped);
     }
-    let bytes = bucket.get(key, len).await?;
+    let bytes = bucket.get(key, 0..len).await?;
     if present.is_none() {
         path.parent().filter(|folder| !folder.exists()).map_or(Ok(()), create_folder)?;
         create_whole(path, &bytes, false)?;

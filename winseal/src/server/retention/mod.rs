@@ -2,4 +2,5 @@
 
 #[cfg(feature = "s3")]
 pub mod archive;
+pub mod archived;
 pub mod prune;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use winseal_format::Digest;
 use winseal_format::listing::{Flaw, Hold, Listed, Listing};
-use winseal_format::manifest::{Entry, part_name};
+use winseal_format::manifest::{Entry, part_name, part_number};
 use winseal_format::names::host_of;
 use winseal_format::opening::run_number;
 use winseal_format::segment::{SegmentHeader, split_segment_name};
@@ -18,6 +18,7 @@ use winseal_verify::server_keys::{Certifier, ServerKeys};
 
 use crate::files::segment_file::{keep_opening, read_header};
 use crate::files::{files_in, manifest, now, remove_file};
+use crate::server::retention::archived::Archived;
 use crate::server::store::root::{Store, node_folders};
 
 /// An agent starts a new segment every hour, so one that is silent for this long is not coming back soon.
@@ -36,6 +37,8 @@ pub struct Policy {
     /// The keys that the server has had. With none, as in a dry run, nobody asks who signed.
     pub server_keys: ServerKeys,
     pub despite_damage: bool,
+    /// If only what an archive holds may go.
+    pub archived: Option<Archived>,
     /// The options, for the manifest.
     pub words: String,
 }
@@ -50,6 +53,8 @@ pub struct Outcome {
     pub bytes_left: u64,
     /// The holds that kept something which would have gone.
     pub held_by: Vec<String>,
+    /// Whether something would have gone if the archive had it.
+    pub awaits_archive: bool,
     /// Why the folder was left alone.
     pub problem: Option<String>,
 }
@@ -81,7 +86,7 @@ impl Plan {
             policy.despite_damage || listing.flaws().next().is_none(),
             "the store's manifest is damaged, and may have lost holds; check `winseal hold --dir DIR`, place any that are missing, and add --despite-damage"
         );
-        let holds = listing.holds;
+        let guards = (&listing.holds, policy.archived.as_ref());
         let is_selected = |folder: &String| policy.hosts.is_empty() || is_named(&policy.hosts, folder);
         let mut folders = Vec::new();
         for folder in node_folders(store)?.into_iter().filter(is_selected) {
@@ -96,13 +101,13 @@ impl Plan {
                 && (!listed.is_pending() || listed.last_time() < now() - ABANDONED_AFTER_NS)
         };
         for folder in folders.chunks_mut(1) {
-            take_oldest(folder, &holds, None, |candidate| candidate.listed.is_pruned || is_old(candidate));
+            take_oldest(folder, guards, None, |candidate| candidate.listed.is_pruned || is_old(candidate));
             if policy.max_bytes_a_host.is_some() {
-                take_oldest(folder, &holds, policy.max_bytes_a_host, may_go_for_size);
+                take_oldest(folder, guards, policy.max_bytes_a_host, may_go_for_size);
             }
         }
         if policy.max_bytes.is_some() {
-            take_oldest(&mut folders, &holds, policy.max_bytes, may_go_for_size);
+            take_oldest(&mut folders, guards, policy.max_bytes, may_go_for_size);
         }
         Ok(Self { folders })
     }
@@ -147,7 +152,7 @@ pub fn is_named(patterns: &[String], folder: &str) -> bool {
 /// Dooms segments, oldest first, until the folders together are within `most_bytes` or none may go.
 fn take_oldest(
     folders: &mut [FolderPlan],
-    holds: &BTreeMap<String, Hold>,
+    (holds, archived): (&BTreeMap<String, Hold>, Option<&Archived>),
     most_bytes: Option<u64>,
     may_go: impl Fn(&Candidate) -> bool,
 ) {
@@ -166,6 +171,13 @@ fn take_oldest(
         let applies = |(_, hold): &(&String, &Hold)| time >= hold.since && is_named(&hold.hosts, &outcome.folder);
         if let Some((name, _)) = holds.iter().find(applies) {
             outcome.held_by.extend((!outcome.held_by.contains(name)).then(|| name.clone()));
+            continue;
+        }
+        let Candidate { name, listed, bytes, .. } = &queues[queue][0];
+        if archived
+            .is_some_and(|archived| !listed.is_pruned && !archived.has_segment(&outcome.folder, name, listed, *bytes))
+        {
+            outcome.awaits_archive = true;
             continue;
         }
         let candidate = queues[queue].pop_front().expect("it has a head");
@@ -227,14 +239,19 @@ impl FolderPlan {
                 .then(|| read_header(&folder.join(&candidate.name)))
                 .transpose()?
                 .and_then(Result::ok);
-            header.iter().try_for_each(|header| keep_opening(&folder, header))?;
+            header.iter().try_for_each(|header| keep_opening(&folder, header, store.readers))?;
             if let Some((chain, run, index)) = candidate.place {
                 let known = kept_from.entry(chain).or_default();
                 *known = (run, index.saturating_add(1)).max(*known);
             }
         }
         let kept = self.queues.iter().flatten().map(|candidate| candidate.listed.first.mark.part);
-        let first_part = kept.min().unwrap_or(self.listing.end.mark.part);
+        let files = files_in(&folder)?;
+        let unarchived = files.iter().filter(|(name, len)| {
+            policy.archived.as_ref().is_some_and(|archived| archived.len_of(&self.outcome.folder, name) != Some(**len))
+        });
+        let first_part =
+            kept.chain(unarchived.filter_map(|(name, _)| part_number(name))).fold(self.listing.end.mark.part, u64::min);
 
         // All of the retention is said again, since the parts that said it may be among those to go.
         let pruned = self.doomed.iter().map(|candidate| Entry::Pruned { name: &candidate.name });

@@ -47,7 +47,7 @@ impl NodeFolder {
         if !is_segment_name(name) {
             return Err(Refusal::BadName);
         }
-        let (stored, held) = Stored::open(&self.store.path.join(&self.folder), name)?;
+        let (stored, held) = Stored::open(&self.store.path.join(&self.folder), name, self.store.readers)?;
         if held.len == 0 {
             self.charge(FILE_BYTES)?;
             // Before the file exists, but not synced: new records must not wait for the disk.

@@ -16,6 +16,10 @@ pub enum Refusal {
     OverQuota(u64),
     #[error("this SSH key has made the {0} hosts that it may; raise --max-hosts on the server")]
     TooManyHosts(usize),
+    #[error("this SSH key has the {0} connections that it may; raise --max-connections-per-key on the server")]
+    TooManyConnections(usize),
+    #[error("the server has no file descriptor left; raise its limit on open files")]
+    NoDescriptors,
     #[error("the server's disk is full")]
     DiskFull,
     #[error(transparent)]
@@ -24,6 +28,12 @@ pub enum Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        if error.is_disk_full() { Self::DiskFull } else { Self::Store(error) }
+        match &error {
+            _ if error.is_disk_full() => Self::DiskFull,
+            Error::Io { cause, .. } if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                Self::NoDescriptors
+            }
+            _ => Self::Store(error),
+        }
     }
 }

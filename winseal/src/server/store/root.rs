@@ -5,19 +5,23 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use winseal_format::manifest::{Entry, STORE_SUBJECT, Signer};
 use winseal_format::names::{NODE_FILE, host_of};
 use winseal_format::sha256;
 use winseal_format::text::is_host_name;
 
 use crate::files::manifest::parts_in;
-use crate::files::{Doing, Error, create_folder, create_whole, private_file};
+use crate::files::{Doing, Error, Readers, create_folder, create_folder_for, create_whole_for, private_file};
+use crate::server::store::group;
 use crate::server::store::manifest::ManifestWriter;
 use crate::server::store::refusal::Refusal;
 use crate::wire::message::NodeKey;
 
 /// Signs the manifests of a server that was given no key.
 pub const DEFAULT_KEY_FILE: &str = "server.key";
+const CONNECTIONS_LOCK_FILE: &str = "connections.lock";
 const RETENTION_LOCK_FILE: &str = "retention.lock";
 /// Agents leave this much of a large file system free, so that `prune` can still write down what it does.
 const RESERVE_BYTES: u64 = 64 << 20;
@@ -30,6 +34,7 @@ pub struct Quotas {
 
 pub struct Store {
     pub path: PathBuf,
+    pub readers: Readers,
     pub(super) signer: Arc<Signer>,
     pub(super) quotas: Quotas,
     /// Read when the first new node comes.
@@ -80,9 +85,21 @@ pub fn require_store(path: &Path) -> Result<(), Error> {
 
 impl Store {
     pub fn open(path: &Path, signer: Signer, quotas: Quotas) -> Result<Arc<Self>, Error> {
+        Self::open_for(Readers::Owner, path, signer, quotas)
+    }
+
+    /// With the group among its `readers`, the files that are there become readable too.
+    pub fn open_for(readers: Readers, path: &Path, signer: Signer, quotas: Quotas) -> Result<Arc<Self>, Error> {
         create_folder(path)?;
         rustix::fs::access(path, rustix::fs::Access::WRITE_OK).doing("write to", path)?;
-        Ok(Arc::new(Self { path: path.to_owned(), signer: Arc::new(signer), quotas, roll: Mutex::new(None) }))
+        if readers == Readers::Group {
+            // Each file is created with the mode that it is to have.
+            rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o027));
+            if group::readers_of(path) != readers {
+                group::open_to_group(path, &node_folders(path)?)?;
+            }
+        }
+        Ok(Arc::new(Self { path: path.to_owned(), readers, signer: Arc::new(signer), quotas, roll: Mutex::new(None) }))
     }
 
     /// Records that this key signs for the store from now on, if that is news.
@@ -95,7 +112,7 @@ impl Store {
     /// The manifest of a node's folder, or of the store.
     pub fn manifest(&self, folder: Option<&str>) -> Result<ManifestWriter, Error> {
         let path = folder.map_or(self.path.clone(), |folder| self.path.join(folder));
-        ManifestWriter::open(&path, folder.unwrap_or(STORE_SUBJECT), self.signer.clone(), false)
+        ManifestWriter::open(&path, folder.unwrap_or(STORE_SUBJECT), self.signer.clone(), self.readers, false)
     }
 
     /// Keeps prunes and changes of holds apart, for as long as the file is open.
@@ -103,6 +120,24 @@ impl Store {
         let path = self.path.join(RETENTION_LOCK_FILE);
         let file = private_file().create(true).truncate(false).open(&path).doing("open", &path)?;
         file.lock().doing("lock", &path).map(|()| file)
+    }
+
+    /// Takes one of the places of an SSH key among all the processes of a store, for as long as the file is open.
+    pub fn take_place(&self, login: &str, most: u32) -> Result<File, Refusal> {
+        let path = self.path.join(CONNECTIONS_LOCK_FILE);
+        let file = private_file().create(true).truncate(false).open(&path).doing("open", &path)?;
+        let key = u32::from_le_bytes(*sha256(login.as_bytes()).first_chunk().expect("a digest is longer"));
+        // A place is a lock on one byte. Each try goes through all the locks, so it starts anywhere.
+        let first = fastrand::u32(..most);
+        for place in (first..most).chain(0..first) {
+            let l_start = i64::from(key >> 2) << 32 | i64::from(place);
+            let lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start, l_len: 1, l_pid: 0 };
+            match fcntl(&file, FcntlArg::F_OFD_SETLK(&lock)) {
+                Err(Errno::EAGAIN | Errno::EACCES) => {}
+                locked => return Ok(locked.doing("lock", &path).map(|_| file)?),
+            }
+        }
+        Err(Refusal::TooManyConnections(most as usize))
     }
 
     /// Returns the name of the node's folder.
@@ -134,7 +169,7 @@ impl Store {
             let Roll { manifest, folders_by_login } = match &mut *roll {
                 Some(roll) => roll,
                 empty => empty.insert(Roll {
-                    manifest: ManifestWriter::open(&self.path, STORE_SUBJECT, self.signer.clone(), true)?,
+                    manifest: ManifestWriter::open(&self.path, STORE_SUBJECT, self.signer.clone(), self.readers, true)?,
                     folders_by_login: HashMap::new(),
                 }),
             };
@@ -147,13 +182,14 @@ impl Store {
             if made.len() >= self.quotas.hosts_a_key && !made.contains(folder) {
                 return Err(Refusal::TooManyHosts(self.quotas.hosts_a_key));
             }
-            create_folder(&path)?;
+            create_folder_for(self.readers, &path)?;
             let unsynced = locked.append(&[Entry::Node { folder, login }])?;
             made.insert(folder.to_owned());
             unsynced
         };
         unsynced.sync()?;
-        match create_whole(&path.join(NODE_FILE), format!("{}\n", hex::encode(key)).as_bytes(), true) {
+        match create_whole_for(self.readers, &path.join(NODE_FILE), format!("{}\n", hex::encode(key)).as_bytes(), true)
+        {
             Err(error) if !path.join(NODE_FILE).exists() => Err(error.into()),
             _ => Ok(()),
         }

@@ -11,7 +11,7 @@ use ring::digest::{Context, SHA256};
 use winseal_format::manifest::Entry;
 
 use crate::files::segment_file::{digest_of, hash_start};
-use crate::files::{Doing, Error, now, private_file, sync_parent};
+use crate::files::{Doing, Error, Readers, now, sync_parent};
 use crate::server::store::refusal::Refusal;
 use crate::wire::message::Held;
 
@@ -24,6 +24,7 @@ const UNSOUND: u32 = 0o1000;
 pub struct Stored {
     name: String,
     path: PathBuf,
+    readers: Readers,
     /// Created with the first bytes.
     file: OnceLock<File>,
     contents: Mutex<Contents>,
@@ -38,21 +39,22 @@ struct Contents {
 }
 
 impl Stored {
-    pub(super) fn open(folder: &Path, name: &str) -> Result<(Self, Held), Error> {
+    pub(super) fn open(folder: &Path, name: &str, readers: Readers) -> Result<(Self, Held), Error> {
         let (path, file) = (folder.join(name), OnceLock::new());
         let (mut len, mut hash, mut mode) = (0, Context::new(&SHA256), WRITABLE);
         match path.symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             metadata => {
                 mode = metadata.doing("examine", &path)?.mode();
-                let opened = open(&path, mode & WRITABLE != 0, false).doing("open", &path)?;
+                let opened = open(&path, mode & WRITABLE != 0, None).doing("open", &path)?;
                 len = opened.metadata().doing("examine", &path)?.len();
                 hash = hash_start(file.get_or_init(|| opened), len).doing("read", &path)?;
             }
         }
         let digest = if mode & UNSOUND == 0 { digest_of(hash.clone()) } else { Default::default() };
         let contents = Mutex::new(Contents { len, hash, arrived: None });
-        let stored = Self { name: name.to_owned(), path, file, contents, name_is_durable: AtomicBool::new(false) };
+        let stored =
+            Self { name: name.to_owned(), path, readers, file, contents, name_is_durable: AtomicBool::new(false) };
         Ok((stored, Held { len, digest, is_whole: mode & WRITABLE == 0 }))
     }
 
@@ -63,9 +65,9 @@ impl Stored {
         let mut contents = self.contents();
         let mut file = match self.file.get() {
             Some(file) => file,
-            None => {
-                open(&self.path, true, true).doing("create", &self.path).map(|file| self.file.get_or_init(|| file))?
-            }
+            None => open(&self.path, true, Some(self.readers))
+                .doing("create", &self.path)
+                .map(|file| self.file.get_or_init(|| file))?,
         };
         self.while_unchanged(file, contents.len, |metadata| match metadata.mode() & WRITABLE {
             0 => Err(Refusal::OutOfStep),
@@ -82,16 +84,17 @@ impl Stored {
         let Some(file) = self.file.get() else {
             return Ok(None);
         };
-        let (len, arrived) = {
+        let (len, arrived, hash) = {
             let mut contents = self.contents();
-            (contents.len, contents.arrived.take())
+            (contents.len, contents.arrived.take(), contents.hash.clone())
         };
-        let give_up = |_: &io::Error| drop(file.set_permissions(Permissions::from_mode(0o400 | UNSOUND)));
+        let read_only = if self.readers == Readers::Group { 0o440 } else { 0o400 };
+        let give_up = |_: &io::Error| drop(file.set_permissions(Permissions::from_mode(read_only | UNSOUND)));
         file.sync_data().inspect_err(give_up).doing("sync", &self.path)?;
         if !self.name_is_durable.swap(true, Ordering::Relaxed) {
             sync_parent(&self.path)?;
         }
-        Ok(arrived.map(|at| Entry::Arrived { name: &self.name, len, at }))
+        Ok(arrived.map(|at| Entry::Arrived { name: &self.name, len, at, digest: Some(digest_of(hash)) }))
     }
 
     /// Closes a synced segment for good.
@@ -128,8 +131,15 @@ impl Stored {
     }
 }
 
-fn open(path: &Path, for_appending: bool, create: bool) -> io::Result<File> {
-    private_file().write(false).append(for_appending).create(create).custom_flags(libc::O_NOFOLLOW).open(path)
+fn open(path: &Path, for_appending: bool, create_for: Option<Readers>) -> io::Result<File> {
+    create_for
+        .unwrap_or_default()
+        .file()
+        .write(false)
+        .append(for_appending)
+        .create(create_for.is_some())
+        .custom_flags(libc::O_NOFOLLOW)
+        .open(path)
 }
 
 #[cfg(test)]
@@ -140,7 +150,7 @@ mod tests {
     #[test]
     fn of_two_connections_only_the_one_in_step_can_append() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Stored::open(folder.path(), "a.wseg").unwrap();
+        let open = || Stored::open(folder.path(), "a.wseg", Readers::Owner).unwrap();
         let (old, _) = open();
         old.append(b"abc").unwrap();
         let (new, held) = open();

@@ -72,7 +72,13 @@ impl Run {
     }
 
     pub fn link(&self) -> Link<'_> {
-        Link { opening: &self.opening, digest: self.digest, run_key: Some(&self.key), has_records: true }
+        Link {
+            opening: &self.opening,
+            digest: self.digest,
+            run_key: Some(&self.key),
+            has_records: true,
+            is_in_bundle: false,
+        }
     }
 
     pub fn empty(&self) -> Link<'_> {

@@ -235,7 +235,7 @@ fn honest_manifest(rng: &mut Rng, history: u8) -> Vec<Part> {
         let (name, len) = (["a", "b", "c"][rng.usize(..3)], u64::from(history) << 8 | index as u64);
         let entries = [
             Entry::Owed { name, len },
-            Entry::Arrived { name, len, at: rng.i64(..) },
+            Entry::Arrived { name, len, at: rng.i64(..), digest: None },
             Entry::Whole { name, len, digest: [history; 32] },
         ];
         (u8::from(index >= rotation), entries[rng.usize(..entries.len())])
