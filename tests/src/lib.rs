@@ -2,7 +2,9 @@
 
 mod agent;
 mod browser;
+pub mod case;
 pub mod forge;
+mod http;
 mod log;
 pub mod parsers;
 mod proxy;
@@ -13,6 +15,7 @@ pub mod secrets;
 mod server;
 mod service;
 mod sshd;
+pub mod tsa;
 #[expect(unsafe_code, reason = "workloads fork and make raw syscalls")]
 pub mod workload;
 
@@ -22,6 +25,7 @@ use std::time::{Duration, Instant};
 
 pub use agent::{Agent, Cgroup};
 pub use browser::Browser;
+pub use http::HttpServer;
 pub use log::{Events, Log, Verified, folders_in};
 pub use proxy::Proxy;
 pub use raw_agent::RawAgent;
@@ -45,7 +49,7 @@ pub fn vectors() -> PathBuf {
 
 pub fn built(name: &str) -> PathBuf {
     let tests = std::env::current_exe().unwrap();
-    let binary = tests.ancestors().nth(2).unwrap().join(name);
+    let binary = tests.ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().join(name);
     assert!(binary.exists(), "{} is missing: run the tests with `cargo xtask test`", binary.display());
     binary
 }

@@ -18,6 +18,7 @@ use crate::{Ran, Scratch};
 pub struct Log<'a> {
     scratch: &'a Scratch,
     folder: String,
+    key: &'static str,
 }
 
 /// The output of `verify --json`.
@@ -30,11 +31,16 @@ pub struct Events(Vec<Value>);
 
 impl<'a> Log<'a> {
     pub(crate) fn new(scratch: &'a Scratch, folder: &str) -> Self {
-        Self { scratch, folder: folder.to_owned() }
+        Self { scratch, folder: folder.to_owned(), key: "auditor.key" }
+    }
+
+    #[must_use]
+    pub fn with_key(self, key: &'static str) -> Self {
+        Self { key, ..self }
     }
 
     pub fn run(&self, subcommand: &str, options: &[&str]) -> Ran {
-        self.scratch.run(&[&[subcommand, &self.folder, "--key", "auditor.key"], options].concat())
+        self.scratch.run(&[&[subcommand, &self.folder, "--key", self.key], options].concat())
     }
 
     /// Also checks that the exit status goes with the verdict.

@@ -28,6 +28,8 @@ struct Connection {
     in_flight: AtomicUsize,
     /// The server is never told that the agent has gone.
     is_kept: AtomicBool,
+    /// What the server sent, once it has ended.
+    answered: AtomicU64,
 }
 
 impl Proxy {
@@ -59,6 +61,11 @@ impl Proxy {
         self.connections.lock().unwrap().len()
     }
 
+    /// In the connections that have ended.
+    pub fn answered_bytes(&self) -> u64 {
+        self.connections.lock().unwrap().iter().map(|connection| connection.answered.load(SeqCst)).sum()
+    }
+
     /// Sets how many more of the agent's bytes a connection passes on. The rest is held back.
     pub fn allow(&self, connection: usize, bytes: u64) {
         self.connections.lock().unwrap()[connection].allowance.store(bytes, SeqCst);
@@ -86,6 +93,7 @@ impl Proxy {
             allowance: allowance.into(),
             in_flight: 0.into(),
             is_kept: false.into(),
+            answered: 0.into(),
         });
         self.connections.lock().unwrap().push(link.clone());
         let ((queue, queued), [reading, writing, answering]) = (mpsc::channel(), [(); 3].map(|()| link.clone()));
@@ -112,7 +120,13 @@ impl Proxy {
         });
         if allowance > 0 {
             spawn(move || {
-                std::io::copy(&mut &answering.server, &mut &answering.agent).ok();
+                let (mut buffer, mut answered) = (vec![0; 256 << 10], 0);
+                while let Ok(len @ 1..) = (&answering.server).read(&mut buffer)
+                    && (&answering.agent).write_all(&buffer[..len]).is_ok()
+                {
+                    answered += len as u64;
+                }
+                answering.answered.store(answered, SeqCst);
                 answering.agent.shutdown(Shutdown::Both).ok();
             });
         }

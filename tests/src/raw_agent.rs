@@ -1,7 +1,7 @@
 //! Speaks the wire protocol to `winseal receive` by hand, as no honest agent would.
 
 use std::io::{Read, Write};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use ring::signature::{Ed25519KeyPair, KeyPair};
 use winseal::wire::message::{Inbox, ToAgent, ToServer, join_statement};
@@ -17,13 +17,22 @@ pub struct RawAgent {
 impl RawAgent {
     /// Stores into `store`.
     pub fn connect(scratch: &Scratch, options: &[&str]) -> Self {
-        let mut command =
-            scratch.winseal(&[&["receive", "--dir", "store", "--authorized-keys", "none"], options].concat());
+        Self::over(
+            &mut scratch.winseal(&[&["receive", "--dir", "store", "--authorized-keys", "none"], options].concat()),
+        )
+        .unwrap()
+    }
+
+    /// Speaks on the command's stdin and stdout. `Err` has the reason for which it was not greeted.
+    pub fn over(command: &mut Command) -> Result<Self, String> {
         let receiver = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let mut agent = Self { receiver, inbox: Inbox::default(), challenge: [0; 32] };
-        let ToAgent::Hello { challenge, .. } = agent.hear() else { panic!("no greeting") };
-        agent.challenge = challenge;
-        agent
+        agent.challenge = match agent.hear() {
+            ToAgent::Hello { challenge, .. } => challenge,
+            ToAgent::Refused { reason } => return Err(reason.to_owned()),
+            _ => panic!("no greeting"),
+        };
+        Ok(agent)
     }
 
     /// Sends the proof of a node key, and does not wait for the answer.
@@ -32,16 +41,17 @@ impl RawAgent {
     }
 
     pub fn join_with_key(scratch: &Scratch, options: &[&str], host: &str, seed: [u8; 32]) -> Self {
-        let (mut agent, key) = (Self::connect(scratch, options), Ed25519KeyPair::from_seed_unchecked(&seed).unwrap());
-        let signature = key.sign(&join_statement(&agent.challenge, host)).as_ref().try_into().unwrap();
-        agent.send(&// As the first release does.
-ToServer::Join {
-            version: 1,
-            host,
-            node_key: key.public_key().as_ref().try_into().unwrap(),
-            signature,
-        });
+        let mut agent = Self::connect(scratch, options);
+        agent.prove(host, seed);
         agent
+    }
+
+    /// In version 1 of the protocol, as the first release does.
+    pub fn prove(&mut self, host: &str, seed: [u8; 32]) {
+        let key = Ed25519KeyPair::from_seed_unchecked(&seed).unwrap();
+        let signature = key.sign(&join_statement(&self.challenge, host)).as_ref().try_into().unwrap();
+        let node_key = key.public_key().as_ref().try_into().unwrap();
+        self.send(&ToServer::Join { version: 1, host, node_key, signature });
     }
 
     pub fn send(&mut self, message: &ToServer) {

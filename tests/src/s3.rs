@@ -58,10 +58,14 @@ impl S3 {
         run(&mut curl).stdout
     }
 
-    pub fn archive_command(&self, scratch: &Scratch, options: &[&str]) -> Command {
-        let mut command = scratch.winseal(&[&["archive", "--endpoint", &self.endpoint], options].concat());
+    pub fn command(&self, scratch: &Scratch, arguments: &[&str]) -> Command {
+        let mut command = scratch.winseal(&[arguments, &["--endpoint", &self.endpoint]].concat());
         command.env_clear().env("AWS_ACCESS_KEY_ID", KEY_ID).env("AWS_SECRET_ACCESS_KEY", SECRET);
         command
+    }
+
+    pub fn archive_command(&self, scratch: &Scratch, options: &[&str]) -> Command {
+        self.command(scratch, &[&["archive"], options].concat())
     }
 
     pub fn archive(&self, scratch: &Scratch, options: &[&str]) -> Ran {

@@ -24,6 +24,11 @@ impl<'a> Server<'a> {
     /// Makes `host.key`, `host.pub`, `agent.key`, `authorized_keys` and `known_hosts`, and stores into `store`.
     pub fn start_with(scratch: &'a Scratch, options: &[&str]) -> Self {
         scratch.write("authorized_keys", scratch.make_ssh_keys());
+        Self::with_keys(scratch, options)
+    }
+
+    /// The same, where those files are there.
+    pub fn with_keys(scratch: &'a Scratch, options: &[&str]) -> Self {
         let (port, options) = (free_port(), options.iter().map(ToString::to_string).collect::<Vec<_>>());
         Self { scratch, service: spawn(scratch, "store", port, &options), folder: "store".to_owned(), port, options }
     }

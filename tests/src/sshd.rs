@@ -13,6 +13,11 @@ impl Sshd {
     /// Makes the files that [`Server::start`](crate::Server::start) does. `settings` go into sshd_config.
     pub fn start(scratch: &Scratch, settings: &str) -> Self {
         Self::authorize(scratch, &scratch.make_ssh_keys());
+        Self::with_keys(scratch, settings)
+    }
+
+    /// The same, where those files are there.
+    pub fn with_keys(scratch: &Scratch, settings: &str) -> Self {
         let (root, port) = (scratch.root().display(), free_port());
         let config = format!(
             "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/host.key\nAuthorizedKeysFile {root}/authorized_keys\n\

@@ -2,6 +2,7 @@
 
 mod capture;
 mod command_line;
+mod evidence;
 mod investigate;
 mod loss;
 mod options;

@@ -7,9 +7,10 @@ use crate::shell::{CommandExt, command, target_dir};
 use crate::tools::cache_dir;
 
 const CARGO_FUZZ_VERSION: &str = "0.13.1";
-const TARGETS: [&str; 7] = ["segment", "span", "record", "wire", "manifest", "known_hosts", "btf"];
+const TARGETS: [&str; 9] =
+    ["segment", "span", "record", "wire", "manifest", "known_hosts", "btf", "bundle", "timestamp"];
 /// No input may take longer, or make one larger allocation.
-const LIMITS: &str = "-timeout=10 -malloc_limit_mb=64 -max_len=16384 -print_final_stats=1 -verbosity=0";
+const LIMITS: &str = "-timeout=10 -malloc_limit_mb=64 -max_len=32768 -print_final_stats=1 -verbosity=0";
 
 pub fn run(seconds: &str) -> Result<()> {
     let tools = cache_dir()?.join(format!("cargo-fuzz-{CARGO_FUZZ_VERSION}"));

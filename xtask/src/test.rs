@@ -22,6 +22,7 @@ const PACKAGES: &[&str] = &[
     "mount",
     "openssh-client",
     "openssh-server",
+    "openssl",
     "python3",
     "python3-prometheus-client",
     "shellcheck",

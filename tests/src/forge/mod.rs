@@ -1,6 +1,8 @@
 //! Takes logs apart and writes well-formed ones, for the test intruder and the test vectors.
 
 mod author;
+mod bundle;
+mod store;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,6 +23,8 @@ use winseal_format::segment::{Milestone, SegmentHeader};
 use winseal_verify::identities::Identities;
 
 pub use author::Author;
+pub use bundle::Unbundled;
+pub use store::MadeStore;
 
 /// An agent's folder, decrypted.
 #[derive(Clone, Default)]

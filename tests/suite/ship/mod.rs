@@ -2,14 +2,18 @@
 
 mod append_only;
 mod archive;
+mod buckets;
 mod built_in;
+mod limits;
 mod links;
 mod manifest;
 mod monitoring;
 mod openssh;
 mod outages;
+mod reading;
 mod restarts;
 mod retention;
+mod routes;
 
 use std::fs::File;
 use std::os::fd::AsFd;

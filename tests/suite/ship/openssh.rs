@@ -7,7 +7,7 @@ use winseal_tests::{Agent, Scratch, Server, Sshd, built, wait_until, words};
 
 use super::{assert_the_server_has_the_same_bytes, flood, history};
 
-fn ssh(port: u16) -> String {
+pub fn ssh(port: u16) -> String {
     format!(
         "ssh -F none -i agent.key -o IdentitiesOnly=yes -o BatchMode=yes -o StrictHostKeyChecking=yes -o UpdateHostKeys=no \
          -o GlobalKnownHostsFile=/dev/null -o UserKnownHostsFile=known_hosts -p {port}"

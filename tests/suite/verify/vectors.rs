@@ -11,7 +11,8 @@ use winseal_format::secret::{EpochSeed, RunSecret};
 use winseal_tests::{Events, Ran, Scratch, run, vectors, winseal};
 
 fn in_folder(folder: &str, arguments: &[&str]) -> Ran {
-    run(winseal(arguments).args(["--key", "auditor.key"]).current_dir(vectors().join(folder)))
+    let key = if folder == "bundles" { "recipient.key" } else { "auditor.key" };
+    run(winseal(arguments).args(["--key", key]).current_dir(vectors().join(folder)))
 }
 
 fn read_json<T: DeserializeOwned>(name: &str) -> T {
@@ -26,7 +27,7 @@ fn texts<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<&'a str> {
 fn each_vector_gets_its_verdict_and_exactly_its_findings_with_their_released_ids() {
     let ids: BTreeMap<String, Vec<String>> = read_json("finding-ids.json");
     let (mut wrong, mut checks) = (Vec::new(), 0);
-    for set in ["synthetic", "edges", "format-2"] {
+    for set in ["synthetic", "edges", "format-2", "bundles"] {
         for vector in read_json::<Vec<Value>>(&format!("{set}/index.json")) {
             let arguments = texts(vector["arguments"].as_array().unwrap());
             let ran = in_folder(set, &[&["verify", "--json"], &arguments[..]].concat());

@@ -29,6 +29,7 @@ pub struct Listing {
 
     pub segments: BTreeMap<String, Listed>,
     pub retention: BTreeMap<Digest, Retention>,
+    pub last_pruned: Option<Moment>,
     pub contact: Option<Contact>,
     pub last_arrival: Option<i64>,
 }
@@ -87,7 +88,6 @@ pub struct Retention {
     pub kept_from: (u64, u64),
     pub time: i64,
     pub policy: String,
-    pub mark: Mark,
 }
 
 #[derive(Clone, Debug)]
@@ -182,10 +182,9 @@ impl Listing {
                     (listed.len, listed.digest, listed.last) = (len, Some(digest), moment);
                 }
             }
-            Entry::Pruned { name } => self.segment(name, moment).is_pruned = true,
+            Entry::Pruned { name } => (self.segment(name, moment).is_pruned, self.last_pruned) = (true, Some(moment)),
             Entry::Retention { chain, run, index, policy } => {
-                let retention =
-                    Retention { kept_from: (run, index), time, policy: policy.to_owned(), mark: moment.mark };
+                let retention = Retention { kept_from: (run, index), time, policy: policy.to_owned() };
                 if self.retention.get(&chain).is_none_or(|known| known.kept_from < retention.kept_from) {
                     self.retention.insert(chain, retention);
                 }

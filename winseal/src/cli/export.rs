@@ -60,6 +60,13 @@ pub fn run(args: &Args) -> Result<u8> {
             "the bundle lacks the store's own manifest, so it can never be intact; export from a server's whole folder"
         );
     }
+    if let count @ 1.. = exported.hosts.values().filter(|host| host.may_grow).count() {
+        warn!(
+            "the last segment of {} is unfinished, and its key also opens what is added to it, for whoever gets the \
+             store; to rule that out, give --until, and export once the segment is whole, which takes up to an hour",
+            counted(count as u64, "host")
+        );
+    }
     if let Some(first) = exported.unreadable.first() {
         let count = counted(exported.unreadable.len() as u64, "file");
         warn!(
@@ -78,6 +85,7 @@ pub fn run(args: &Args) -> Result<u8> {
 fn as_text(exported: &Exported, args: &Args, timestamps: usize) -> String {
     let rows = exported.hosts.iter().map(|(host, disclosed)| {
         let (from, to) = disclosed.span.map(|(from, to)| (rfc3339(from), rfc3339(to))).unwrap_or_default();
+        let to = if disclosed.may_grow { to + " and on" } else { to };
         [host.clone(), from, to, disclosed.segments.to_string(), disclosed.records.to_string()]
     });
     format!(
@@ -94,7 +102,7 @@ fn as_text(exported: &Exported, args: &Args, timestamps: usize) -> String {
 fn as_json(exported: &Exported, args: &Args, timestamps: usize) -> serde_json::Value {
     let hosts = exported.hosts.iter().map(|(host, disclosed)| {
         let (from, to) = disclosed.span.map(|(from, to)| (rfc3339(from), rfc3339(to))).unzip();
-        json!({"host": host, "from": from, "to": to, "segments": disclosed.segments, "records": disclosed.records})
+        json!({"host": host, "from": from, "to": to, "segments": disclosed.segments, "records": disclosed.records, "may_grow": disclosed.may_grow})
     });
     json!({
         "verdict": exported.report.verdict,

@@ -9,6 +9,7 @@ use crate::cli::store::{ForcedArgs, QuotaArgs};
 use crate::files::{Doing, create_folder, create_whole};
 use crate::kernel::secret::random;
 use crate::server::receive;
+use crate::server::store::group::readers_of;
 use crate::server::store::root::DEFAULT_KEY_FILE;
 use crate::ssh;
 use crate::ssh::server::Role;
@@ -33,7 +34,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<u8> {
     let authorized_keys = args.forced.check(Role::Agent)?;
     let host_key = args.host_key.clone().map_or_else(|| default_key(&args.dir), Ok)?;
-    let store = args.quotas.open(&args.dir, &host_key)?;
+    // A forced command that lacks the option must not hide its host from the group.
+    let store = args.quotas.open(&args.dir, &host_key, readers_of(&args.dir))?;
     super::block_on(receive::receive_on_stdio(store, authorized_keys.as_deref(), args.quotas.max_connections_per_key))
         .map(|()| 0)
 }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::cli::store::QuotaArgs;
+use crate::files::Readers;
 use crate::server::receive;
+use crate::server::store::group::open_to_group;
+use crate::server::store::root::node_folders;
 use crate::ssh::server::{KeyFiles, Server};
 
 #[derive(clap::Args)]
@@ -42,7 +45,11 @@ pub fn run(args: &Args) -> Result<u8> {
         agents: &args.authorized_keys,
         readers: args.reading_keys.as_deref(),
     })?;
-    let store = args.quotas.open(&args.dir, &args.host_key)?;
+    let store = args.quotas.open(&args.dir, &args.host_key, Readers::Owner)?;
+    if store.readers == Readers::Group {
+        // It may have run without the option in between.
+        open_to_group(&store.path, &node_folders(&store.path)?)?;
+    }
     super::block_on(receive::serve(
         store,
         &args.listen,

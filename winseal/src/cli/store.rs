@@ -67,13 +67,13 @@ impl ForcedArgs {
 }
 
 impl QuotaArgs {
-    pub fn open(&self, dir: &Path, host_key: &Path) -> Result<Arc<Store>> {
+    pub fn open(&self, dir: &Path, host_key: &Path, by_default: Readers) -> Result<Arc<Store>> {
         ensure!(
             self.quota.is_none_or(|quota| quota >= 64 << 10),
             "--quota must be at least 64KiB; leave it out for no limit"
         );
         let store = Store::open_for(
-            if self.group_readable { Readers::Group } else { Readers::Owner },
+            if self.group_readable { Readers::Group } else { by_default },
             dir,
             signer_for(host_key)?,
             Quotas { bytes_a_host: self.quota, hosts_a_key: self.max_hosts as usize },

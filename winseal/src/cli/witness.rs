@@ -9,7 +9,7 @@ use tracing::error;
 use url::Url;
 use winseal_format::text::{counted, human_size, printable, rfc3339};
 use winseal_verify::request::Request;
-use winseal_verify::witness::{Outcome, Testimony, Witness};
+use winseal_verify::witness::{Outcome, Prune, Testimony, Witness};
 
 use crate::cli::output::{print, print_json};
 use crate::cli::places::{self, Folders};
@@ -121,7 +121,10 @@ fn as_text(Look { testimony, saved, timestamp }: &Look) -> String {
     let mut text =
         format!("{result}: {manifests}, {segments}, {} read, {findings}\n", human_size(testimony.bytes_read));
     testimony.findings.iter().for_each(|finding| _ = writeln!(text, "  {finding}"));
-    testimony.prunes.iter().for_each(|prune| _ = writeln!(text, "  {} was pruned of {}", prune.host, prune.pruning));
+    for Prune { host, time, chains } in &testimony.prunes {
+        let extents: String = chains.iter().map(|pruning| format!(": {pruning}")).collect();
+        _ = writeln!(text, "  {host} was pruned{}", if chains.is_empty() { format!(" at {time}") } else { extents });
+    }
     text + &match (saved, timestamp) {
         (false, _) => "the checkpoint stays as it was\n".to_owned(),
         (true, None) => "the checkpoint is saved\n".to_owned(),

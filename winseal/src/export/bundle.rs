@@ -6,11 +6,12 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::sync::mpsc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{self, SHA256};
 use winseal_format::bundle::{Contents, ENCLOSURE, HEADER, MAX_CONTENTS_BYTES, Member, TIMESTAMPS};
 use winseal_format::text::is_plain_name;
 use winseal_verify::bundle::export::{Bytes, Disclosed, Exhibit, Selection};
+use winseal_verify::finding::Verdict;
 use winseal_verify::report::Report;
 use winseal_verify::source::{Location, Stretch};
 use winseal_verify::timestamps::Timestamp;
@@ -54,17 +55,23 @@ pub fn export(inquiry: &Inquiry, stamps: &[Timestamp], recipient: &Recipient, pa
         Writer { file: &draft.file, path, places: &inquiry.places, members, stores, renamed, has_store: false };
     writer.file.write_all(HEADER).doing("write", path)?;
 
-    let (report, mut enclosure, hosts, unreadable) = std::thread::scope(|scope| {
+    let (report, mut enclosure, hosts, unreadable, lacking) = std::thread::scope(|scope| {
         let (sender, exhibits) = mpsc::sync_channel(WAITING_FILES);
         let copying = scope.spawn(|| exhibits.into_iter().try_for_each(|exhibit| writer.add_exhibit(exhibit)));
         let selected = {
             let mut put = move |exhibit| sender.send(exhibit).map_err(|_| "the bundle cannot be written".into());
             let mut selection = Selection::new(&mut put);
             let report = inquiry.export(&mut selection);
-            report.map(|report| (report, selection.enclosure, selection.hosts, selection.unreadable))
+            report.map(|report| (report, selection.enclosure, selection.hosts, selection.unreadable, selection.lacking))
         };
         copying.join().expect("copying does not panic").and(selected)
     })?;
+    // The recipient would take it for one that was withheld.
+    if let Some(file) = lacking.first().filter(|_| report.verdict != Verdict::Tampered) {
+        bail!(
+            "this copy lacks some of {file}, which the period needs; export from the server, or give an earlier --until"
+        );
+    }
     ensure!(!hosts.is_empty(), "these hosts have no records in that period, so no bundle was written");
 
     for (name, bytes) in stamps.iter().flat_map(timestamps::files_of) {
@@ -76,7 +83,7 @@ pub fn export(inquiry: &Inquiry, stamps: &[Timestamp], recipient: &Recipient, pa
     let Writer { members, has_store, .. } = writer;
     let mut names = BTreeSet::new();
     if let Some(Member { name, .. }) = members.iter().find(|member| !member.is_valid() || !names.insert(&member.name)) {
-        anyhow::bail!("a bundle cannot hold {name}; give each folder once, and its files the names that they had");
+        bail!("a bundle cannot hold {name}; give each folder once, and its files the names that they had");
     }
     let (recipient, since, until) = (recipient.to_string(), request.period.since, request.period.until);
     let contents =

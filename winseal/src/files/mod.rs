@@ -140,16 +140,21 @@ pub fn now() -> i64 {
 
 /// The names and sizes of the files directly in a folder.
 pub fn files_in(folder: &Path) -> Result<BTreeMap<String, u64>, Error> {
-    Ok(metadata_in(folder)?.into_iter().map(|(name, file)| (name, file.len())).collect())
+    Ok(metadata_in(folder)?
+        .into_iter()
+        .filter(|(_, file)| file.is_file())
+        .map(|(name, file)| (name, file.len()))
+        .collect())
 }
 
+/// Of its files and its symbolic links.
 pub fn metadata_in(folder: &Path) -> Result<BTreeMap<String, Metadata>, Error> {
     let mut files = BTreeMap::new();
     for entry in folder.read_dir().doing("list", folder)? {
         let entry = entry.doing("list", folder)?;
         // One that has just been removed is no error.
         if let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata()) {
-            files.extend(metadata.is_file().then_some((name, metadata)));
+            files.extend((metadata.is_file() || metadata.is_symlink()).then_some((name, metadata)));
         }
     }
     Ok(files)

@@ -26,7 +26,12 @@ pub fn snapshot(folder: &Path) -> Result<Files, Error> {
         tries += 1;
         if before.keys().eq(after.keys()) || tries == MOST_TRIES {
             after.extend(manifest.into_iter().filter(|(name, _)| part_number(name).is_some()));
-            return Ok(states(after));
+            // A segment that is a link counts as there, as it does for a reader of the folder.
+            let follow = |(name, file): (String, Metadata)| match file.is_symlink() {
+                true => folder.join(&name).metadata().ok().filter(Metadata::is_file).map(|file| (name, file)),
+                false => Some((name, file)),
+            };
+            return Ok(states(after.into_iter().filter_map(follow).collect()));
         }
         before = after;
     }

@@ -18,6 +18,7 @@ use crate::wire::reading::FileState;
 
 /// Of the members that are read whole. The keys of a million segments fit.
 const MAX_MEMBER_BYTES: u64 = 256 << 20;
+const MAX_TIMESTAMP_BYTES: u64 = 1 << 30;
 
 pub struct Bundle {
     pub root: Location,
@@ -67,6 +68,10 @@ impl Bundle {
 
     pub fn timestamps(&self) -> Result<Vec<Timestamp>, Error> {
         let names = self.members.keys().filter_map(|name| name.strip_prefix(TIMESTAMPS)?.strip_prefix('/'));
+        let members = self.contents.members.iter().filter(|member| member.name.starts_with(TIMESTAMPS));
+        if members.map(|member| member.bytes).sum::<u64>() > MAX_TIMESTAMP_BYTES {
+            return Err(Error::invalid(&self.path, "its timestamps take more than 1 GiB"));
+        }
         timestamps::read_chosen(names, Default::default(), |name| self.member(&format!("{TIMESTAMPS}/{name}")))
     }
 

@@ -19,6 +19,8 @@ use crate::wire::message::{Inbox, ToAgent};
 use crate::wire::reading::{Answer, Question, READING_COMMAND};
 
 const CONNECT_TIME: Duration = Duration::from_secs(20);
+/// The first look at a large store takes the server a while.
+const ANSWER_TIME: Duration = Duration::from_secs(300);
 const TRIES: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -113,6 +115,7 @@ impl Caller {
                     outbox.extend(&asked.question);
                     self.open.push_back(asked);
                 }
+                () = sleep(ANSWER_TIME), if !self.open.is_empty() => bail!("no answer within {ANSWER_TIME:?}"),
                 written = outgoing.write(outbox.as_slices().0), if !outbox.is_empty() => drop(outbox.drain(..written?)),
                 read = incoming.read_buf(inbox.buffer()) => ensure!(read? > 0, "the server hung up"),
             }

@@ -14,8 +14,10 @@ use crate::places::tree::{Pending, Snapshot, Tree, folders_for, relative};
 use crate::ssh::client::Client;
 use crate::wire::reading::{Question, StoredRun, parse_files, parse_names, parse_runs};
 
-/// Room for three million files in a folder.
-const MAX_LIST_BYTES: usize = 256 << 20;
+/// Room for 800,000 files in a folder, or as many runs.
+const MAX_LIST_BYTES: usize = 64 << 20;
+const MAX_FILES: usize = 20_000_000;
+const FOLDERS_AT_ONCE: usize = 256;
 
 pub struct ServerTree {
     pub root: Location,
@@ -60,9 +62,21 @@ impl Tree for ServerTree {
             (self.ask(Question::Files { folder: "" }, parse_files), self.ask(Question::Folders, parse_names));
         let mut snapshot = Snapshot::from([(self.root.clone(), top()?)]);
         let names = folders_for(hosts, names()?.into_iter().filter(|name| host_of(name).is_some()));
-        let asked: Vec<_> = names.iter().map(|folder| self.ask(Question::Files { folder }, parse_files)).collect();
-        for (name, files) in names.iter().zip(asked) {
-            snapshot.insert(self.root.join(name), files()?);
+        let mut count = 0;
+        for some in Vec::from_iter(names).chunks(FOLDERS_AT_ONCE) {
+            let ask = |folder: &String| self.ask(Question::Files { folder }, parse_files);
+            for (name, answer) in some.iter().zip(Vec::from_iter(some.iter().map(ask))) {
+                let files = answer()?;
+                count += files.len();
+                if count > MAX_FILES {
+                    return Err(format!(
+                        "{} has more than {MAX_FILES} files; ask about fewer hosts with --host",
+                        self.root
+                    )
+                    .into());
+                }
+                snapshot.insert(self.root.join(name), files);
+            }
         }
         // A server must not pass its folder off as an agent's, or choose the paths in a bundle.
         snapshot.values_mut().for_each(|files| files.retain(|name, _| is_log_file(name)));

@@ -3,11 +3,14 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyhow::{Context, Result};
+use foldhash::HashSet;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use winseal_format::manifest::part_number;
 use winseal_format::names::host_of;
+use winseal_verify::source::Location;
 
 use crate::files;
 use crate::files::folders::{location_of, path_of};
@@ -20,16 +23,29 @@ use crate::wire::reading::{Answer, Question, READING_VERSION, encode_files, enco
 const NOT_A_READER: &str = "that is not a message of winseal's protocol for reading";
 const BYTES_A_WRITE: usize = 8 * MAX_DATA_BYTES;
 
+/// One watch of the store for all who follow it, since it has the name of every file.
+#[derive(Default)]
+pub struct Watches(Mutex<Weak<Mutex<SharedWatch>>>);
+
+struct SharedWatch {
+    watch: Watch,
+    /// For each follower, the changes that it has yet to be told.
+    untold: Vec<Weak<Untold>>,
+}
+
+type Untold = Mutex<HashSet<Location>>;
+
 struct Sender<'a> {
     store: &'a Path,
-    watch: Option<Watch>,
-    has_told_changes: bool,
+    watches: &'a Watches,
+    watch: Option<Arc<Mutex<SharedWatch>>>,
+    untold: Option<Arc<Untold>>,
 }
 
 /// Returns when the reader hangs up. It blocks, so it needs a thread of its own.
-pub fn send(store: &Path, mut input: impl Read, mut output: impl Write) -> Result<()> {
+pub fn send(store: &Path, watches: &Watches, mut input: impl Read, mut output: impl Write) -> Result<()> {
     let (mut sender, mut inbox, mut outbox) =
-        (Sender { store, watch: None, has_told_changes: false }, Inbox::default(), Vec::new());
+        (Sender { store, watches, watch: None, untold: None }, Inbox::default(), Vec::new());
     Answer::Hello { version: READING_VERSION }.write(&mut outbox);
     let mut buffer = vec![0; BYTES_A_WRITE];
     loop {
@@ -76,7 +92,7 @@ impl Sender<'_> {
             }
             Question::Read { path, offset, most } => return Ok(Box::new(self.open(path, offset)?.take(most))),
             Question::Changes => encode_names(&self.changes()),
-            Question::Runs => encode_runs(&self.watch().runs()),
+            Question::Runs => encode_runs(&held(&self.watch()).watch.runs()),
         };
         Ok(Box::new(io::Cursor::new(bytes)))
     }
@@ -102,18 +118,31 @@ impl Sender<'_> {
         }
     }
 
-    fn watch(&mut self) -> &mut Watch {
-        self.watch.get_or_insert_with(|| Watch::new(&[location_of(self.store)]))
+    fn watch(&mut self) -> Arc<Mutex<SharedWatch>> {
+        let mut known = held(&self.watches.0);
+        let start =
+            || Mutex::new(SharedWatch { watch: Watch::new(&[location_of(self.store)]), untold: Vec::new() }).into();
+        let shared = known.upgrade().unwrap_or_else(start);
+        *known = Arc::downgrade(&shared);
+        self.watch.insert(shared).clone()
     }
 
     fn changes(&mut self) -> Vec<String> {
-        let changed = self.watch().changes();
-        if !std::mem::replace(&mut self.has_told_changes, true) {
+        let shared = self.watch();
+        let SharedWatch { watch, untold } = &mut *held(&shared);
+        let new = watch.changes();
+        untold.retain(|follower| follower.upgrade().map(|untold| held(&untold).extend(new.iter().cloned())).is_some());
+        let Some(changed) = self.untold.as_ref().map(|untold| std::mem::take(&mut *held(untold))) else {
+            untold.push(Arc::downgrade(self.untold.insert(Arc::default())));
             return vec![String::new()];
-        }
+        };
         let paths = changed.iter().filter_map(|file| path_of(file).strip_prefix(self.store).ok()?.to_str());
         paths.filter(|path| is_readable(split(path).0, split(path).1)).map(str::to_owned).collect()
     }
+}
+
+fn held<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
 }
 
 fn split(path: &str) -> (&str, &str) {

@@ -88,8 +88,10 @@ impl Server {
             channel_buffer_size: 2,
             ..server::Config::default()
         };
-        let (agents, readers) =
-            (AuthorizedKeys::open(files.agents)?, files.readers.map(AuthorizedKeys::open).transpose()?);
+        let (agents, readers) = (
+            AuthorizedKeys::open(files.agents, REMOTE_COMMAND)?,
+            files.readers.map(|path| AuthorizedKeys::open(path, READING_COMMAND)).transpose()?,
+        );
         Ok(Self { config: Arc::new(config), authorized: Arc::new(Authorized { agents, readers }) })
     }
 
@@ -210,8 +212,8 @@ impl server::Handler for Gate {
         Ok(self.take_proof(Some(Credential { key: proven.public_key.clone(), certificate: None })))
     }
 
-    async fn auth_openssh_certificate(&mut self, user: &str, certificate: &Certificate) -> Result<Auth, Self::Error> {
-        Ok(self.take_proof(Credential::certified(certificate, user)))
+    async fn auth_openssh_certificate(&mut self, _user: &str, certificate: &Certificate) -> Result<Auth, Self::Error> {
+        Ok(self.take_proof(Credential::certified(certificate)))
     }
 
     async fn channel_open_session(

@@ -91,6 +91,7 @@ impl ChainCheck<'_> {
                 finding,
             )
         }));
+        host.goes_on = goes_on;
         host.has_retired_link =
             started.iter().any(|position| follows_retired_run(&chain, self.runs, self.keys, &self.absent, *position));
         host.has_unauthenticated_manifest = holders.iter().any(|folder| {
@@ -282,6 +283,7 @@ impl ChainCheck<'_> {
             policies,
             span: timed.first().map(|(_, (first, _))| *first).zip(until),
             stopped_after_run: has_stopped.then_some(self.runs[newest].opening.run),
+            goes_on: false,
             has_retired_link: false,
             has_unauthenticated_manifest: false,
             unshipped_bytes: None,

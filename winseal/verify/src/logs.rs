@@ -88,7 +88,7 @@ fn check(
         report.add(Place::default(), stray.clone());
     }
 
-    chains.iter_mut().for_each(|chain| chain.choose_scopes(&manifests, request));
+    chains.iter_mut().for_each(|chain| chain.choose_scopes(&manifests, request, selection.is_some()));
     let copies = || chains.iter().flat_map(Planned::copies);
     request.progress.iter().for_each(|progress| progress.expect(copies().map(|copy| copy.bytes).sum()));
     let is_in_period = |copy: &&SegmentCopy| {
@@ -118,9 +118,11 @@ fn check(
                 listed_at,
                 max_heartbeat_age,
             };
+            selection.iter_mut().for_each(|selection| selection.begin_run(run, runs, manifests, request.period));
             let outcome = check_run(run, position, inputs, sink.as_deref_mut(), selection.as_deref_mut())?;
             if run.is_in_bundle {
                 extents.add(run, scope, matches!(outcome.summary.end, RunEnd::Later(_)));
+                grounds::report_unsigned(run, manifests, &mut report);
             }
             follows_records |= outcome.has_records;
             report.has_unverified_runs |= outcome.is_shown_unverified;
@@ -206,13 +208,19 @@ pub fn plan<'a>(catalog: &'a Catalog, request: &Request) -> Vec<Planned<'a>> {
 }
 
 impl Planned<'_> {
-    fn choose_scopes(&mut self, manifests: &Manifests, request: &Request) {
+    fn choose_scopes(&mut self, manifests: &Manifests, request: &Request, is_for_bundle: bool) {
         if let Some(disclosure) = &request.disclosure {
             self.scopes = extent::scopes(&self.runs, manifests, disclosure.period);
             return;
         }
         let holders = self.runs.iter().flat_map(|run| &run.folders).copied().collect();
-        self.scopes = scopes(&self.runs, &self.keys, &manifests.absent(self.id, &self.runs, &holders), request.period);
+        self.scopes = scopes(
+            &self.runs,
+            &self.keys,
+            &manifests.absent(self.id, &self.runs, &holders),
+            request.period,
+            is_for_bundle,
+        );
         for ((scope, run), key) in self.scopes.iter_mut().zip(&self.runs).zip(&self.keys) {
             if let Some(seen) = request.seen.as_ref().and_then(|seen| seen.get(&run.digest)) {
                 *scope = scope.after(seen, run, key.as_ref());

@@ -16,6 +16,7 @@ use winseal_format::text::{counted, human_size, printable, short_time};
 
 use crate::catalog::{Catalog, RunFiles, SegmentCopy};
 use crate::finding::{Finding, Findings, Kind, Verdict};
+use crate::from_std::OnceLock;
 use crate::listings::{parts_in, read_listing, rest_of_part, unread_parts};
 use crate::request::{Inputs, Request};
 use crate::server_keys::Certifier;
@@ -33,6 +34,8 @@ pub struct Manifests {
     pub findings: Vec<(Option<usize>, Finding)>,
     /// Where the manifests end now.
     pub checkpoint: Checkpoint,
+    /// By a run's name. Only bundles need it.
+    last_arrivals: OnceLock<BTreeMap<String, i64>>,
 }
 
 pub struct Manifest {
@@ -42,6 +45,8 @@ pub struct Manifest {
     pub is_trusted: bool,
     /// How far a checkpoint has seen it. The copy is at least as new as that.
     pub checked_to: Mark,
+    /// Where those lines were met.
+    met: Vec<Cursor>,
     /// By position among the timestamps, how far each has seen it.
     stamped: BTreeMap<usize, Mark>,
     awaited: BTreeSet<SegmentId>,
@@ -99,7 +104,7 @@ impl Manifests {
 
     /// `earlier` has, by folder, the start of manifests that have only grown since they were read.
     pub fn examine_after(
-        mut earlier: BTreeMap<Location, Listing>,
+        mut earlier: BTreeMap<Location, Manifest>,
         catalog: &Catalog,
         inputs @ Inputs { request, source, .. }: Inputs,
         recent: Option<i64>,
@@ -115,7 +120,9 @@ impl Manifests {
             }
         }
         let selected = || catalog.folders.iter().enumerate().filter(|(position, _)| is_selected(*position));
-        let parts = selected().flat_map(|(_, folder)| unread_parts(source, &folder.path, earlier.get(&folder.path)));
+        let parts = selected().flat_map(|(_, folder)| {
+            unread_parts(source, &folder.path, earlier.get(&folder.path).map(|it| &it.listing))
+        });
         source.expect(&mut parts.flatten().map(|(_, stretch)| stretch));
         for (position, folder) in selected() {
             manifests.read((position, folder), earlier.remove(&folder.path), inputs, &expected, &mut unmet)?;
@@ -188,13 +195,19 @@ impl Manifests {
         self.folders.contains_key(&copy.folder).then(|| self.listed(copy).map_or(0, |listed| listed.len))
     }
 
-    /// The run's segments in its folders' manifests, with their indices.
-    pub fn listed_of<'a>(&'a self, run: &'a RunFiles) -> impl Iterator<Item = (u64, &'a Listed)> {
-        let name = run.opening.name();
-        run.folders.iter().filter_map(|folder| self.folders.get(folder)).flat_map(move |kept| {
-            let of_run = kept.listing.segments.range(format!("{name}-")..format!("{name}."));
-            of_run.filter_map(|(file, listed)| Some((split_segment_name(file)?.1, listed)))
-        })
+    /// When any server last had news of the run.
+    pub fn last_arrival_of(&self, run: &RunFiles) -> Option<i64> {
+        let arrivals = self.last_arrivals.get_or_init(|| {
+            let mut arrivals = BTreeMap::new();
+            for (name, listed) in self.folders.values().flat_map(|kept| &kept.listing.segments) {
+                if let Some((run, _)) = id_of(name).filter(|_| listed.len > 0 || !listed.is_pruned) {
+                    let known = arrivals.entry(run).or_insert(i64::MIN);
+                    *known = listed.last_time().max(*known);
+                }
+            }
+            arrivals
+        });
+        arrivals.get(&run.opening.name()).copied()
     }
 
     /// Whether the run's agent was still sending it where the manifests end.
@@ -304,7 +317,7 @@ impl Manifests {
     fn read(
         &mut self,
         (position, folder): (usize, &Folder),
-        earlier: Option<Listing>,
+        earlier: Option<Manifest>,
         Inputs { request, source, .. }: Inputs,
         expected: &Expected,
         unmet: &mut BTreeSet<&Point>,
@@ -313,8 +326,9 @@ impl Manifests {
             let message = wording::in_folder(&folder.path, what);
             self.findings.push((Some(position), Finding::new(verdict, Kind::BadManifest, message)));
         };
+        let (earlier, met_earlier) = earlier.map(|kept| (kept.listing, kept.met)).unzip();
         let mut points = earlier.as_ref().and_then(|listing| expected.get(&*listing.subject));
-        let (mut checked_to, mut stamped) = (Mark::default(), BTreeMap::new());
+        let (mut met, mut stamped) = (Vec::<Cursor>::new(), BTreeMap::new());
         let mut visit = |cursor: &Cursor, _: i64, entry: Entry| {
             if let Entry::Part { subject, .. } = entry {
                 points = expected.get(subject);
@@ -322,11 +336,12 @@ impl Manifests {
             let here = points.and_then(|points| points.get(&cursor.mark)).into_iter().flatten();
             for (point, timestamp) in here.filter(|(point, _)| point.hash == cursor.hash) {
                 unmet.remove(*point);
-                checked_to = cursor.mark;
+                met.extend(met.last().is_none_or(|last| last.mark < cursor.mark).then(|| cursor.clone()));
                 stamped.extend(timestamp.map(|timestamp| (timestamp, cursor.mark)));
             }
         };
-        earlier.iter().for_each(|listing| visit(&listing.synced, 0, Entry::Unknown));
+        let passed = met_earlier.iter().flatten().chain(earlier.as_ref().map(|listing| &listing.synced));
+        passed.for_each(|cursor| visit(cursor, 0, Entry::Unknown));
         let Some(listing) =
             (if folder.has_manifest { read_listing(source, &folder.path, earlier, visit)? } else { None })
         else {
@@ -361,9 +376,18 @@ impl Manifests {
             let Cursor { mark, hash, .. } = listing.synced;
             self.checkpoint.0.insert(Point { subject: listing.subject.clone(), mark, hash, newest });
         }
+        let checked_to = met.last().map(|cursor| cursor.mark).unwrap_or_default();
         self.folders.insert(
             position,
-            Manifest { path: folder.path.clone(), listing, is_trusted, checked_to, stamped, awaited: BTreeSet::new() },
+            Manifest {
+                path: folder.path.clone(),
+                listing,
+                is_trusted,
+                checked_to,
+                met,
+                stamped,
+                awaited: BTreeSet::new(),
+            },
         );
         Ok(())
     }
@@ -466,6 +490,7 @@ impl Manifest {
             }
             // An archive lacks the segments that still grow. If the period needs one, its run shows that.
             let is_later = !is_whole
+                && listed.last.mark > self.checked_to
                 && period.ends_before(listed.first.time)
                 && split_segment_name(name).is_some_and(|(run, _)| runs_here.contains(run));
             if is_bundle || self.is_trusted && is_later {

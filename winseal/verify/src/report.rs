@@ -114,6 +114,9 @@ pub struct HostReport {
     pub read_span: Option<(i64, i64)>,
     #[serde(skip)]
     pub span: Option<(i64, i64)>,
+    /// Whether it is shown to go on after the period.
+    #[serde(skip)]
+    pub goes_on: bool,
     /// The newest run, unless it goes on.
     #[serde(skip)]
     pub stopped_after_run: Option<u64>,
@@ -207,7 +210,7 @@ impl Policy {
 }
 
 impl From<&Retention> for Pruning {
-    fn from(Retention { kept_from, time, policy, .. }: &Retention) -> Self {
+    fn from(Retention { kept_from, time, policy }: &Retention) -> Self {
         Self { before_run: kept_from.0, before_segment: kept_from.1, time: rfc3339(*time), policy: printable(policy) }
     }
 }

@@ -3,13 +3,13 @@
 use core::ops::Range;
 use core::time::Duration;
 
-use winseal_format::Digest;
 use winseal_format::listing::Retention;
 use winseal_format::prelude::*;
 use winseal_format::ratchet::RunKey;
 
 use crate::bundle::export::Selection;
-use crate::catalog::{RunFiles, SegmentCopy};
+use crate::bundle::extent::exact_form;
+use crate::catalog::RunFiles;
 use crate::checker::Checker;
 use crate::finding::{Finding, Kind, Verdict};
 use crate::ledger::{Absence, Circumstances, RunSummary};
@@ -83,13 +83,17 @@ pub fn check_run(
     let Some(tagging) = opening.tagging() else {
         return Ok(unreadable(wording::unknown_tags()));
     };
-    let (manifests, copies) = (position.manifests, || files.segments.values().flatten());
-    let is_unsigned = |copy: &&SegmentCopy| files.is_in_bundle && exact_form(copy, manifests).is_none();
-    let is_signed = request.disclosure.as_ref().is_some_and(|disclosure| {
-        copies().all(|copy| manifests.is_trusted(copy.folder) && !is_unsigned(&copy))
+    let manifests = position.manifests;
+    // An exporter can make up a run whose secret is wrapped to the recipient, so in a bundle tags prove nothing.
+    let is_vouched_for = request.disclosure.as_ref().map_or(run_key.is_some(), |disclosure| {
+        files
+            .segments
+            .values()
+            .flatten()
+            .all(|it| manifests.is_trusted(it.folder) && exact_form(it, manifests).is_some())
             && disclosure.findings.iter().all(|finding| finding.verdict != Verdict::Tampered)
     });
-    let is_verified = (run_key.is_some() || is_signed) && position.linkage == Linkage::Linked;
+    let is_verified = is_vouched_for && position.linkage == Linkage::Linked;
     let is_forged = position.linkage == Linkage::Forged;
     if let Some(sink) = &mut sink {
         sink.begin_run(RunIdentity { host: opening.host.clone(), run: opening.run, digest: files.digest, is_verified });
@@ -176,9 +180,6 @@ pub fn check_run(
     if let Some(selection) = selection {
         selection.end_run(files, &summary, manifests, inputs)?;
     }
-    for copy in copies().filter(is_unsigned) {
-        findings.push(Finding::new(Verdict::Incomplete, Kind::Unsigned, wording::no_signed_digest(&copy.path)));
-    }
     if run_key.is_none() && !files.is_in_bundle {
         findings.push(Finding::new(Verdict::Incomplete, Kind::Unreadable, wording::readers_key()));
     }
@@ -191,14 +192,6 @@ pub fn check_run(
         unshipped_bytes,
         read,
     })
-}
-
-/// The length and digest that a copy in a bundle must have. Nothing has those of one that its manifest does not list.
-fn exact_form(copy: &SegmentCopy, manifests: &Manifests) -> Option<(u64, Digest)> {
-    match manifests.signed_len(copy)? {
-        0 => Some((0, Digest::default())),
-        len => Some((len, manifests.listed(copy)?.signed_digest()?)),
-    }
 }
 
 /// Why these segments of a run are absent or cut short, if there is an innocent reason.

@@ -16,7 +16,7 @@ use crate::request::Seen;
 const MOST_MILESTONES_TRIED: usize = 64;
 
 /// A pinned run goes on recording for a moment after its successor has opened.
-const HANDOVER_TIME: Tick = 60_000;
+pub const HANDOVER_TIME: Tick = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope<'a> {
@@ -61,6 +61,7 @@ pub fn scopes<'a>(
     keys: &[Option<RunKey>],
     absent: &AbsentSegments,
     period: Period,
+    is_for_bundle: bool,
 ) -> Vec<Scope<'a>> {
     let mut scopes = vec![Scope::Whole; runs.len()];
     if period == Period::default() {
@@ -74,6 +75,8 @@ pub fn scopes<'a>(
     };
     let margin_after = |run: usize| match runs[run].segments.last_key_value() {
         None => 0,
+        // The recipient cannot see whether a run that is left out was handed over.
+        Some(_) if is_for_bundle => HANDOVER_TIME,
         Some((1.., copies)) if copies.iter().any(|copy| copy.milestone.is_none()) => HANDOVER_TIME,
         Some(_) => 1,
     };

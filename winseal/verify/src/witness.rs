@@ -6,17 +6,17 @@ use alloc::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use winseal_format::checkpoint::Checkpoint;
-use winseal_format::listing::Listing;
-use winseal_format::manifest::{STORE_SUBJECT, part_number};
+use winseal_format::manifest::{Cursor, Rest, STORE_SUBJECT, part_name, part_number};
 use winseal_format::names::host_of;
 use winseal_format::prelude::*;
 use winseal_format::segment::MAX_SEGMENT_BYTES;
 use winseal_format::sha256;
+use winseal_format::text::rfc3339;
 
 use crate::catalog::Catalog;
 use crate::finding::{Finding, Kind, Verdict};
 use crate::logs::Error;
-use crate::manifests::Manifests;
+use crate::manifests::{Manifest, Manifests};
 use crate::report::{FindingReport, Pruning, Report};
 use crate::request::{Inputs, Request};
 use crate::source::{Failure, Location, Source, Stretch, Version};
@@ -28,10 +28,17 @@ use crate::workers::OneThread;
 pub struct Witness {
     /// Whether it also reads the segments that the checkpoint covers.
     pub is_thorough: bool,
-    /// By folder, a sound manifest and how its parts were.
-    manifests: BTreeMap<Location, (Listing, Parts)>,
+    /// By folder, those that were sound.
+    manifests: BTreeMap<Location, Known>,
     /// How each segment's file was when its digest was right. `None` while it grows.
     segments: BTreeMap<Location, Option<Version>>,
+}
+
+struct Known {
+    manifest: Manifest,
+    parts: Parts,
+    /// Whether its last part was read in pieces, so that a change to an earlier piece would not have shown.
+    was_read_in_pieces: bool,
 }
 
 /// By number, each one's length and version.
@@ -64,8 +71,9 @@ pub enum Outcome {
 #[derive(Serialize)]
 pub struct Prune {
     pub host: String,
-    #[serde(flatten)]
-    pub pruning: Pruning,
+    pub time: String,
+    /// How far each of its chains is pruned now.
+    pub chains: Vec<Pruning>,
 }
 
 impl Witness {
@@ -75,7 +83,10 @@ impl Witness {
         match self.look_once(inputs, false) {
             Ok(testimony) if testimony.findings.is_empty() => Ok(testimony),
             // Only a manifest that is read from its start shows what is wrong, and a prune may have been under way.
-            _ => self.look_once(inputs, true),
+            first => {
+                let second = self.look_once(inputs, true)?;
+                Ok(Testimony { bytes_read: second.bytes_read + first.map_or(0, |it| it.bytes_read), ..second })
+            }
         }
     }
 
@@ -86,15 +97,31 @@ impl Witness {
         for folder in catalog.folders.iter().filter(|folder| folder.has_manifest) {
             parts.insert(&folder.path, parts_of(source, &folder.path)?);
         }
-        let earlier = core::mem::take(&mut self.manifests).into_iter();
-        let earlier =
-            earlier.filter(|(path, (_, before))| parts.get(path).is_some_and(|now| has_only_grown(before, now)));
-        let earlier = earlier.map(|(path, (listing, _))| (path, listing)).collect();
+        let (mut earlier, mut in_pieces) = (BTreeMap::new(), BTreeSet::new());
+        for (path, known) in core::mem::take(&mut self.manifests) {
+            let Some(now) = parts.get(&path).filter(|now| has_only_grown(&known.parts, now)) else { continue };
+            // Once a part has ended or stands still, it is read again whole.
+            let (has_ended, has_grown) = (now.len() > known.parts.len(), *now != known.parts);
+            if (has_ended || known.was_read_in_pieces && !has_grown) && !still_has_its_end(source, &known.manifest)? {
+                continue;
+            }
+            in_pieces.extend((has_grown && !has_ended).then(|| path.clone()));
+            earlier.insert(path, known.manifest);
+        }
         let is_selected = |folder: usize| request.asks_for(&catalog.folders[folder].path.name());
         let mut manifests = Manifests::examine_after(earlier, &catalog, inputs, None, is_selected)?;
 
         let mut findings = core::mem::take(&mut manifests.findings);
         findings.retain(|(_, finding)| finding.kind != Kind::Backlog);
+        // `verify` lets its user name only some hosts' folders. Here the store's layout must not choose that.
+        let has_store = manifests.all().any(|(_, kept)| kept.listing.subject == STORE_SUBJECT);
+        if !has_store
+            && request.checkpoint.of(STORE_SUBJECT).count() > 0
+            && findings.iter().all(|(_, it)| it.kind != Kind::RolledBack)
+        {
+            let message = wording::rolled_back(wording::the_store());
+            findings.push((None, Finding::new(Verdict::Tampered, Kind::RolledBack, message)));
+        }
         let bytes_read = self.check_digests(&manifests, source, &mut findings)?;
         let mut report = Report::default();
         for (folder, finding) in &findings {
@@ -107,10 +134,10 @@ impl Witness {
             Verdict::Incomplete => Outcome::Undecided,
             _ => Outcome::Agrees,
         };
-        let prunes = trusted().flat_map(|kept| {
-            let host = host_of(&kept.listing.subject).unwrap_or_default();
-            let new = kept.listing.retention.values().filter(|retention| retention.mark > kept.checked_to);
-            new.map(|retention| Prune { host: host.to_owned(), pruning: retention.into() })
+        let prunes = trusted().filter_map(|Manifest { listing, checked_to, .. }| {
+            let time = rfc3339(listing.last_pruned.filter(|moment| moment.mark > *checked_to)?.time);
+            let chains = listing.retention.values().map(Pruning::from).collect();
+            Some(Prune { host: host_of(&listing.subject)?.to_owned(), time, chains })
         });
         let segments = trusted().flat_map(|kept| kept.listing.segments.values());
         let testimony = Testimony {
@@ -122,12 +149,11 @@ impl Witness {
             checkpoint: next_checkpoint(&manifests, &findings, &request.checkpoint),
             findings: report.findings,
         };
-        // The next look finds a checkpoint's line only at or after the end of what is kept.
         let doubted: BTreeSet<usize> = findings.iter().filter_map(|(folder, _)| *folder).collect();
-        let is_kept = |position: &usize| result != Outcome::Disagrees && !doubted.contains(position);
-        for (_, kept) in manifests.into_all().filter(|(position, _)| is_kept(position)) {
-            let parts = parts.remove(&kept.path).unwrap_or_default();
-            self.manifests.insert(kept.path, (kept.listing, parts));
+        for (_, manifest) in manifests.into_all().filter(|(position, _)| !doubted.contains(position)) {
+            let (parts, was_read_in_pieces) =
+                (parts.remove(&manifest.path).unwrap_or_default(), in_pieces.contains(&manifest.path));
+            self.manifests.insert(manifest.path.clone(), Known { manifest, parts, was_read_in_pieces });
         }
         Ok(testimony)
     }
@@ -144,6 +170,7 @@ impl Witness {
             for (name, listed) in kept.listing.segments.iter().filter(|(_, listed)| !listed.is_pruned) {
                 let file = kept.path.join(name);
                 let Some(digest) = listed.signed_digest().filter(|_| source.size(&file) >= Some(listed.len)) else {
+                    self.segments.insert(file, None);
                     continue;
                 };
                 let (version, is_covered) = (source.version(&file), listed.last.mark <= kept.checked_to);
@@ -173,6 +200,13 @@ impl Witness {
 fn parts_of(source: &dyn Source, folder: &Location) -> Result<Parts, Failure> {
     let part = |(name, len): (String, u64)| Some((part_number(&name)?, (len, source.version(&folder.join(&name)))));
     Ok(source.files_in(folder)?.into_iter().filter_map(part).collect())
+}
+
+fn still_has_its_end(source: &dyn Source, Manifest { path, listing, .. }: &Manifest) -> Result<bool, Failure> {
+    let Cursor { mark, hash, .. } = listing.end;
+    let start = Stretch::start_of(&path.join(&part_name(mark.part)), mark.offset as usize);
+    let mut cursor = Cursor::start_of(mark.part);
+    Ok(cursor.read(&source.read(&start)?, |_, _, _| {}) == Rest::Nothing && (cursor.mark, cursor.hash) == (mark, hash))
 }
 
 fn has_only_grown(before: &Parts, now: &Parts) -> bool {

@@ -2,6 +2,7 @@
 //! and never taken from the verifier.
 
 mod agents;
+mod bundles;
 mod edges;
 mod format_2;
 mod options;
@@ -30,6 +31,9 @@ fn main() {
     write_set(root.join("synthetic"), &[agents::write, options::write, servers::write]);
     write_set(root.join("edges"), &[edges::write]);
     write_set(root.join("format-2"), &[format_2::write]);
+    if std::fs::create_dir(root.join("bundles")).is_ok() {
+        bundles::write(&root.join("bundles"));
+    }
 }
 
 /// A set that exists may have been released, so it is left as it is.

@@ -19,6 +19,8 @@ pub struct Capacity {
     pub descriptors: usize,
     pub connections: usize,
     pub handshakes: usize,
+    /// For all the connections together, the segments that they may have open beyond two each.
+    pub further_streams: usize,
 }
 
 /// Counts the holders of something scarce, in all and by who they are.
@@ -50,11 +52,18 @@ impl Capacity {
         Self::with(getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize), threads)
     }
 
-    /// An eighth is left to logins and to the files that a sync opens for a moment.
+    /// An eighth is left to logins, to further segments, and to the files that a sync opens for a moment.
     fn with(descriptors: usize, threads: usize) -> Self {
-        let (own, spare) = (16 + 4 * threads, (descriptors / 8).max(24));
-        let connections = descriptors.saturating_sub(own + spare) / DESCRIPTORS_A_CONNECTION;
-        Self { descriptors, connections: connections.min(MAX_CONNECTIONS), handshakes: (spare / 2).min(MAX_HANDSHAKES) }
+        let (usable, spare) = (descriptors.saturating_sub(16 + 4 * threads), (descriptors / 8).max(24));
+        let connections = (usable.saturating_sub(spare) / DESCRIPTORS_A_CONNECTION).min(MAX_CONNECTIONS);
+        let handshakes = (spare / 2).min(MAX_HANDSHAKES);
+        let taken = connections * DESCRIPTORS_A_CONNECTION + handshakes + spare / 4;
+        Self {
+            descriptors,
+            connections,
+            handshakes,
+            further_streams: usable.saturating_sub(taken).min(AMPLE_DESCRIPTORS as usize),
+        }
     }
 
     pub fn is_short_of_descriptors(self) -> bool {

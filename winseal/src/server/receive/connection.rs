@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ring::signature::{ED25519, UnparsedPublicKey};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tracing::{debug, info};
@@ -13,11 +14,12 @@ use tracing::{debug, info};
 use crate::files::Error;
 use crate::kernel::secret::random;
 use crate::server::metrics::{Presence, ServerMetrics};
+use crate::server::receive::link::{Link, Progress};
 use crate::server::store::node_folder::NodeFolder;
 use crate::server::store::refusal::Refusal;
 use crate::server::store::root::Store;
 use crate::server::store::segment::Stored;
-use crate::wire::message::{Inbox, SIGNER_VERSION, ToAgent, ToServer, WIRE_VERSION, join_statement};
+use crate::wire::message::{SIGNER_VERSION, ToAgent, ToServer, WIRE_VERSION, join_statement};
 use crate::wire::{Receiver, StoreTask, SyncTask};
 
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -25,7 +27,8 @@ pub const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// Between two syncs that an agent asks for. Each adds to the manifest.
 const LEAST_SYNC_INTERVAL: Duration = Duration::from_millis(10);
-const GOODBYE_TIME: Duration = Duration::from_secs(1);
+/// The segment that grows, and one of a backlog. Further ones need descriptors that all connections share.
+const OWN_STREAMS: usize = 2;
 /// An agent sends a heartbeat each second, but may be stopped for a while.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const NOT_AN_AGENT: &str = "that is not a message of the winseal protocol";
@@ -38,7 +41,13 @@ pub struct Peer {
     pub login: String,
 }
 
-type Synced = Result<Vec<SyncTask<Arc<Stored>>>, Refusal>;
+/// A segment, and the right to its descriptor.
+struct OpenCopy {
+    stored: Stored,
+    _permit: OwnedSemaphorePermit,
+}
+
+type Synced = Result<Vec<SyncTask<Arc<OpenCopy>>>, Refusal>;
 
 /// Returns when the agent hangs up, or `dismissal` gives a reason. The agent is told of any error.
 pub async fn receive(
@@ -46,14 +55,16 @@ pub async fn receive(
     peer: Peer,
     store: &Arc<Store>,
     metrics: &ServerMetrics,
+    spare_descriptors: Arc<Semaphore>,
     dismissal: impl Future<Output = anyhow::Error>,
 ) -> Result<()> {
-    let (mut link, mut visit) = (Link { stream, inbox: Inbox::default() }, None);
+    let (mut link, mut visit) = (Link::new(stream), None);
     let conversation = async {
         let admission = timeout(HANDSHAKE_TIME, admit(&mut link, store, peer));
         let node = Arc::new(admission.await.map_err(|_| anyhow!("no node key was proven in time"))??);
         let (presence, receiver, syncs) = (metrics.connect(&node), Receiver::default(), JoinSet::new());
-        visit.insert(Visit { node, presence, receiver, syncs }).converse(&mut link).await
+        let descriptors = [Semaphore::new(OWN_STREAMS).into(), spare_descriptors];
+        visit.insert(Visit { node, presence, receiver, syncs, descriptors }).converse(&mut link).await
     };
     let ended = tokio::select! {
         ended = conversation => ended,
@@ -65,16 +76,9 @@ pub async fn receive(
     }
     if let Some(reason) = &reason {
         metrics.refusals.inc();
-        refuse(link.stream, reason).await;
+        link.refuse(reason).await;
     }
     ended
-}
-
-/// Tells the other end why the connection ends.
-pub async fn refuse(stream: impl AsyncRead + AsyncWrite + Unpin, reason: &str) {
-    timeout(GOODBYE_TIME, Link { stream, inbox: Inbox::default() }.say_goodbye(reason)).await.ok();
-    // Written is not yet sent, and hanging up would discard it.
-    tokio::time::sleep(GOODBYE_TIME / 4).await;
 }
 
 /// Agents may share an SSH key and a name, so a folder belongs to whoever holds its node key.
@@ -83,11 +87,10 @@ async fn admit(
     store: &Arc<Store>,
     peer: Peer,
 ) -> Result<NodeFolder> {
-    let (challenge, mut outbox) = (random(), Vec::new());
-    ToAgent::Hello { version: WIRE_VERSION, challenge }.write(&mut outbox);
-    link.send(&mut outbox).await?;
+    let challenge = random();
+    ToAgent::Hello { version: WIRE_VERSION, challenge }.write(&mut link.outbox);
     while !link.inbox.has_message().context(NOT_AN_AGENT)? {
-        ensure!(link.read().await?, "it left before proving its node key");
+        ensure!(link.exchange().await? != Progress::Ended, "it left before proving its node key");
     }
     let message = link.inbox.next_message()?.unwrap_or_default();
     let Ok(ToServer::Join { version, host, node_key, signature }) = ToServer::parse(message) else {
@@ -105,8 +108,7 @@ async fn admit(
         spawn_blocking(move || NodeFolder::connect(store, &name, &node_key, &peer.login, &peer.address)).await??;
     info!("receiving from {host}");
     if version >= SIGNER_VERSION {
-        ToAgent::Signer { key }.write(&mut outbox);
-        link.send(&mut outbox).await?;
+        ToAgent::Signer { key }.write(&mut link.outbox);
     }
     Ok(node)
 }
@@ -123,8 +125,10 @@ fn reason_for_agent(error: &anyhow::Error) -> String {
 struct Visit<'a> {
     node: Arc<NodeFolder>,
     presence: Presence<'a>,
-    receiver: Receiver<Arc<Stored>>,
+    receiver: Receiver<Arc<OpenCopy>>,
     syncs: JoinSet<Synced>,
+    /// Its own, and those that all share.
+    descriptors: [Arc<Semaphore>; 2],
 }
 
 impl Visit<'_> {
@@ -137,14 +141,18 @@ impl Visit<'_> {
             while let Some(message) = link.inbox.next_message().context(NOT_AN_AGENT)? {
                 self.take(ToServer::parse(message).context(NOT_AN_AGENT)?).await?;
             }
-            self.receiver.acknowledge();
+            // One receipt will cover all that comes meanwhile.
+            if link.blocked_since.is_none() {
+                self.receiver.acknowledge();
+            }
             self.start_sync(false);
-            link.send(&mut self.receiver.outbox).await?;
+            link.outbox.append(&mut self.receiver.outbox);
             tokio::select! {
                 biased;
                 Some(synced) = self.syncs.join_next() => self.receiver.synced(synced??),
                 _ = tick.tick() => {
                     ensure!(heard.elapsed() < IDLE_LIMIT, "it has been silent for {IDLE_LIMIT:?}");
+                    ensure!(link.blocked_since.is_none_or(|since| since.elapsed() < HANDSHAKE_TIME), "it does not read our answers");
                     self.receiver.acknowledge_all();
                     self.start_sync(true);
                     self.presence.update(&self.node);
@@ -153,12 +161,11 @@ impl Visit<'_> {
                     may_sync_at = Instant::now() + LEAST_SYNC_INTERVAL;
                     self.start_sync(true);
                 }
-                more = link.read() => {
-                    if !more? {
-                        return Ok(());
-                    }
-                    heard = Instant::now();
-                }
+                progress = link.exchange() => match progress? {
+                    Progress::Read => heard = Instant::now(),
+                    Progress::Unblocked => {}
+                    Progress::Ended => return Ok(()),
+                },
             }
         }
     }
@@ -166,13 +173,13 @@ impl Visit<'_> {
     async fn take(&mut self, message: ToServer<'_>) -> Result<()> {
         match self.receiver.take(message)? {
             Some(StoreTask::Open { stream, name }) => {
-                let (node, name) = (self.node.clone(), name.to_owned());
+                let (node, name, _permit) = (self.node.clone(), name.to_owned(), self.claim_descriptor().await?);
                 let (stored, held) = spawn_blocking(move || node.open(&name)).await??;
-                self.receiver.opened(stream, Arc::new(stored), held);
+                self.receiver.opened(stream, Arc::new(OpenCopy { stored, _permit }), held);
             }
             // Here, since the way to another thread and back takes longer than a write to the page cache.
             Some(StoreTask::Append { copy, bytes }) => {
-                self.node.append(&copy, bytes)?;
+                self.node.append(&copy.stored, bytes)?;
                 self.presence.received(bytes.len());
             }
             Some(StoreTask::NoteBacklog(segments)) => {
@@ -186,12 +193,23 @@ impl Visit<'_> {
         Ok(())
     }
 
+    /// When there is none, it waits for its own closed segments to give theirs back.
+    async fn claim_descriptor(&mut self) -> Result<OwnedSemaphorePermit> {
+        loop {
+            if let Some(permit) = self.descriptors.iter().find_map(|pool| pool.clone().try_acquire_owned().ok()) {
+                return Ok(permit);
+            }
+            self.start_sync(false);
+            self.receiver.synced(self.syncs.join_next().await.ok_or(Refusal::NoDescriptors)???);
+        }
+    }
+
     fn start_sync(&mut self, is_due: bool) {
         if self.syncs.is_empty() {
             let (node, tasks) = (self.node.clone(), self.receiver.start_sync(is_due));
             if is_due || !tasks.is_empty() {
                 self.syncs.spawn_blocking(move || {
-                    node.sync(tasks.iter().map(|task| (&*task.copy, task.is_whole)))?;
+                    node.sync(tasks.iter().map(|task| (&task.copy.stored, task.is_whole)))?;
                     node.check_current().map(|()| tasks)
                 });
             }
@@ -204,40 +222,9 @@ impl Visit<'_> {
         self.presence.update(&self.node);
         let (node, copies, reason) = (self.node, self.receiver.into_copies(), reason.to_owned());
         let record =
-            move || node.sync(copies.iter().map(|copy| (&**copy, false))).and_then(|()| node.disconnect(&reason));
+            move || node.sync(copies.iter().map(|copy| (&copy.stored, false))).and_then(|()| node.disconnect(&reason));
         if let Ok(Err(error)) = spawn_blocking(record).await {
             debug!("the end of the connection is not in the manifest: {error}");
         }
-    }
-}
-
-struct Link<S> {
-    stream: S,
-    inbox: Inbox,
-}
-
-impl<S: AsyncRead + AsyncWrite + Unpin> Link<S> {
-    /// Returns false at the end of the stream.
-    async fn read(&mut self) -> std::io::Result<bool> {
-        Ok(self.stream.read_buf(self.inbox.buffer()).await? > 0)
-    }
-
-    async fn send(&mut self, outbox: &mut Vec<u8>) -> Result<()> {
-        if !outbox.is_empty() {
-            let sending = async { self.stream.write_all(outbox).await.and(self.stream.flush().await) };
-            timeout(HANDSHAKE_TIME, sending).await.map_err(|_| anyhow!("it does not read our answers"))??;
-            outbox.clear();
-        }
-        Ok(())
-    }
-
-    async fn say_goodbye(&mut self, reason: &str) -> std::io::Result<u64> {
-        let mut refusal = Vec::new();
-        ToAgent::Refused { reason }.write(&mut refusal);
-        // What the agent is still sending is read meanwhile, or it could block our last words.
-        let (mut incoming, mut outgoing) = tokio::io::split(&mut self.stream);
-        let mut sink = tokio::io::sink();
-        let last_words = async { outgoing.write_all(&refusal).await.and(outgoing.flush().await) };
-        tokio::try_join!(last_words, tokio::io::copy(&mut incoming, &mut sink)).map(|((), ignored)| ignored)
     }
 }

@@ -14,11 +14,14 @@ use tokio::net::unix::pipe;
 
 use crate::files::text_file;
 use crate::server::metrics::ServerMetrics;
-use crate::server::receive::connection::{Peer, receive, refuse};
-use crate::server::send::send;
+use crate::server::receive::connection::{Peer, receive};
+use crate::server::receive::link::Link;
+use crate::server::send::{Watches, send};
 use crate::server::store::refusal::Refusal;
 use crate::server::store::root::Store;
 use crate::ssh::manifest_key::login_in;
+use crate::wire::message::MAX_OPEN_STREAMS;
+use tokio::sync::Semaphore;
 
 const REVOCATION_CHECK: Duration = Duration::from_secs(2);
 
@@ -33,11 +36,14 @@ pub async fn receive_on_stdio(store: Arc<Store>, authorized_keys: Option<&Path>,
     let stream = tokio::io::join(input, output);
     match store.take_place(&peer.login, most_for_a_key) {
         Err(refusal @ Refusal::TooManyConnections(_)) => {
-            refuse(stream, &refusal.to_string()).await;
+            Link::new(stream).refuse(&refusal.to_string()).await;
             Err(refusal.into())
         }
         // If the place cannot be recorded, as on a full disk, the agent is told what ails the store.
-        _place => receive(stream, peer, &store, &ServerMetrics::new(&store.path), dismissal(authorized_keys)).await,
+        _place => {
+            let (metrics, descriptors) = (ServerMetrics::new(&store.path), Semaphore::new(MAX_OPEN_STREAMS).into());
+            receive(stream, peer, &store, &metrics, descriptors, dismissal(authorized_keys)).await
+        }
     }
 }
 
@@ -45,7 +51,7 @@ pub async fn send_on_stdio(store: PathBuf, authorized_keys: Option<&Path>) -> Re
     // Rust's own stdout would look for the ends of lines.
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     tokio::select! {
-        sent = tokio::task::spawn_blocking(move || send(&store, io::stdin(), output)) => sent?,
+        sent = tokio::task::spawn_blocking(move || send(&store, &Watches::default(), io::stdin(), output)) => sent?,
         reason = dismissal(authorized_keys) => Err(reason),
     }
 }

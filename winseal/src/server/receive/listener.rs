@@ -5,12 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tokio_util::io::SyncIoBridge;
 use tracing::{Instrument, info, info_span, warn};
 use winseal_format::text::printable;
 
@@ -18,9 +16,11 @@ use crate::kernel::signal::StopSignals;
 use crate::monitor;
 use crate::server::metrics::ServerMetrics;
 use crate::server::receive::admission::{Capacity, Full, Pool, Ticket};
-use crate::server::receive::connection::{HANDSHAKE_TIME, Peer, receive, refuse};
+use crate::server::receive::connection::{HANDSHAKE_TIME, Peer, receive};
+use crate::server::receive::link::Link;
+use crate::server::receive::reader::serve_reader;
 use crate::server::receive::workers::Workers;
-use crate::server::send::send;
+use crate::server::send::Watches;
 use crate::server::store::refusal::Refusal;
 use crate::server::store::root::Store;
 use crate::ssh::server::{Login, Role, Server};
@@ -36,6 +36,8 @@ struct Shared {
     ssh: Server,
     metrics: Arc<ServerMetrics>,
     capacity: Capacity,
+    spare_descriptors: Arc<Semaphore>,
+    watches: Arc<Watches>,
     handshakes: Pool<IpAddr>,
     /// By the fingerprints of their keys. Readers count in both.
     connections: Pool<String>,
@@ -81,7 +83,9 @@ pub async fn serve(
         ssh,
         metrics,
         capacity,
-        handshakes: Pool::new(capacity.handshakes, MAX_HANDSHAKES_AN_ADDRESS),
+        spare_descriptors: Semaphore::new(capacity.further_streams).into(),
+        watches: Arc::default(),
+        handshakes: Pool::new(capacity.handshakes, MAX_HANDSHAKES_AN_ADDRESS.min(capacity.handshakes / 2)),
         connections: Pool::new(capacity.connections, capacity.for_one_key(most_for_a_key)),
         readers: Pool::new(MAX_READERS, MAX_READERS_A_KEY),
         is_stopping: watch::Sender::new(false),
@@ -142,7 +146,7 @@ impl Shared {
             Err(refusal) => {
                 self.metrics.refusals.inc();
                 // Its socket counts among the handshakes until it is closed.
-                refuse(stream, &refusal.to_string()).await;
+                Link::new(stream).refuse(&refusal.to_string()).await;
                 return Err(refusal.context("refused"));
             }
         };
@@ -156,22 +160,12 @@ impl Shared {
         if login.role == Role::Reader {
             info!("sending to the reading key {}", login.fingerprint());
             return tokio::select! {
-                sent = self.send(stream) => sent,
+                sent = serve_reader(stream, self.store.path.clone(), self.watches.clone()) => sent,
                 reason = dismissal => Err(reason),
             };
         }
         let peer = Peer { address: peer.to_string(), login: login.fingerprint() };
-        receive(stream, peer, &self.store, &self.metrics, dismissal).await
-    }
-
-    /// On a thread of its own, so that neither a slow disk nor a slow reader holds up an agent.
-    async fn send(&self, stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Result<()> {
-        let ((input, output), (ended, end)) = (tokio::io::split(stream), oneshot::channel());
-        let (store, input, output) = (self.store.clone(), SyncIoBridge::new(input), SyncIoBridge::new(output));
-        std::thread::Builder::new()
-            .name("reader".into())
-            .spawn(move || ended.send(send(&store.path, input, output)))?;
-        end.await?
+        receive(stream, peer, &self.store, &self.metrics, self.spare_descriptors.clone(), dismissal).await
     }
 
     fn begin_handshake(&self, address: IpAddr) -> Result<Ticket<'_, IpAddr>> {
@@ -183,7 +177,7 @@ impl Shared {
         self.handshakes.take(source).map_err(|full| match full {
             Full::ForAll => anyhow!("refused: {} others are logging in", self.handshakes.most),
             Full::ForThisHolder => {
-                anyhow!("refused: {MAX_HANDSHAKES_AN_ADDRESS} others from its address are logging in")
+                anyhow!("refused: {} others from its address are logging in", self.handshakes.most_each)
             }
         })
     }

@@ -3,7 +3,9 @@
 mod admission;
 mod connection;
 mod forced_command;
+mod link;
 mod listener;
+mod reader;
 mod workers;
 
 pub use forced_command::{receive_on_stdio, send_on_stdio};

@@ -75,14 +75,15 @@ fn segments(folder: &Path, prefix: &str, listing: &Listing, files: &BTreeMap<Str
     let has_left = listing.contact.as_ref().is_some_and(|contact| !contact.is_connected);
     let kept = listing.segments.iter().filter(|(_, listed)| !listed.is_pruned && listed.len > 0);
     let segments = kept.filter_map(|(name, listed)| {
+        // After a crash of the server, an unfinished one can be longer than the manifest says.
+        let found = files.get(name).copied().filter(|_| listed.digest.is_none());
+        let len = listed.len.max(found.unwrap_or(0));
         let key = match listed.digest {
             Some(_) => format!("{prefix}{name}"),
-            None if has_left || listed.last_time() < now() - STALLED_AFTER_NS => {
-                format!("{prefix}{name}.{}", listed.len)
-            }
+            None if has_left || listed.last_time() < now() - STALLED_AFTER_NS => format!("{prefix}{name}.{len}"),
             None => return None,
         };
-        Some(Upload { key, path: folder.join(name), len: listed.len, digest: listed.digest })
+        Some(Upload { key, path: folder.join(name), len, digest: listed.digest })
     });
     let small = files.iter().filter(|(name, _)| is_small_file(name));
     let small = small.map(|(name, len)| Upload {

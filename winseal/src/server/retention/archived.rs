@@ -13,8 +13,7 @@ impl Archived {
     /// Whether it has all of a segment, and the manifest as far as that is signed for.
     pub fn has_segment(&self, folder: &str, name: &str, listed: &Listed, bytes: u64) -> bool {
         let Mark { part, offset } = listed.last.mark;
-        bytes == 0
-            || self.len_of(folder, name) == Some(listed.len) && self.len_of(folder, &part_name(part)) >= Some(offset)
+        bytes == 0 || self.len_of(folder, name) == Some(bytes) && self.len_of(folder, &part_name(part)) >= Some(offset)
     }
 
     pub fn len_of(&self, folder: &str, name: &str) -> Option<u64> {

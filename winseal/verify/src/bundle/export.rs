@@ -13,6 +13,7 @@ use crate::bundle::extent::{Extents, had_ended, scopes};
 use crate::catalog::{Catalog, RunFiles, SegmentCopy};
 use crate::ledger::{RunEnd, RunSummary};
 use crate::manifests::Manifests;
+use crate::period::Period;
 use crate::request::Inputs;
 use crate::segment::Segment;
 use crate::source::{Failure, Location};
@@ -38,6 +39,8 @@ pub struct Disclosed {
     pub span: Option<(i64, i64)>,
     pub segments: u64,
     pub records: u64,
+    /// Whether one of the segments is unfinished. Its key will also open what is added to it.
+    pub may_grow: bool,
 }
 
 pub struct Selection<'a> {
@@ -47,6 +50,10 @@ pub struct Selection<'a> {
     pub hosts: BTreeMap<String, Disclosed>,
     /// The files that the manifests list for the period, and that the recipient gets no key for.
     pub unreadable: Vec<Location>,
+    /// Those that the store lacks, or has less of.
+    pub lacking: Vec<Location>,
+    /// Whether the run at hand, and all before it, had arrived before the period.
+    had_ended: bool,
     /// By run, the segments that were put, and whether the run goes on after the period.
     runs: BTreeMap<Digest, (BTreeMap<u64, Vec<SegmentCopy>>, bool)>,
     /// The segments of a run that may turn out to have ended before the period, with their wrapped keys.
@@ -55,8 +62,14 @@ pub struct Selection<'a> {
 
 impl<'a> Selection<'a> {
     pub fn new(put: &'a mut dyn FnMut(Exhibit) -> Result<(), Failure>) -> Self {
-        let (enclosure, hosts, unreadable, runs, held) = Default::default();
-        Self { put, enclosure, hosts, unreadable, runs, held }
+        let (enclosure, hosts, unreadable, lacking, runs, held) = Default::default();
+        Self { put, enclosure, hosts, unreadable, lacking, had_ended: false, runs, held }
+    }
+
+    /// Call it for each run of a chain, in order.
+    pub(crate) fn begin_run(&mut self, run: &RunFiles, chain: &[&RunFiles], manifests: &Manifests, period: Period) {
+        self.had_ended |= run.digest == chain[0].digest;
+        self.had_ended &= run.segments.is_empty() || had_ended(run, manifests, period);
     }
 
     /// Takes each segment that the verifier reads.
@@ -71,7 +84,7 @@ impl<'a> Selection<'a> {
         if inputs.request.selects(&run.opening.host) {
             self.held.push((index, segment.working_keys.clone()));
         }
-        match segment.has_records && had_ended(run, manifests, inputs.request.period) {
+        match segment.has_records && self.had_ended {
             true => Ok(()),
             false => self.put_held(run, manifests, inputs),
         }
@@ -93,6 +106,8 @@ impl<'a> Selection<'a> {
             *goes_on = matches!(summary.end, RunEnd::Later(_));
             let host = self.hosts.entry(run.opening.host.clone()).or_default();
             (host.segments, host.records) = (host.segments + segments.len() as u64, host.records + summary.records);
+            host.may_grow |=
+                segments.values().flatten().any(|copy| manifests.listed(copy).is_some_and(|it| it.is_pending()));
             host.span = host.span.into_iter().chain(summary.span).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         }
         Ok(())
@@ -129,6 +144,7 @@ impl<'a> Selection<'a> {
             let (folder, listing, files) = (&kept.path, &kept.listing, source.files_in(&kept.path)?);
             let is_store = listing.subject == STORE_SUBJECT;
             for (name, listed) in listing.segments.iter().filter(|(name, it)| extents.needs(name, it, request.period)) {
+                self.lacking.extend((files.get(name) < Some(&listed.len)).then(|| folder.join(name)));
                 if let Some(len) = files.get(name).filter(|_| !put_paths.contains(&folder.join(name))) {
                     self.unreadable.push(folder.join(name));
                     self.put_file(folder, is_store, name.clone(), Bytes::Start(listed.len.min(*len)))?;

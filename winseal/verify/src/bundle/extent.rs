@@ -3,15 +3,16 @@
 use alloc::collections::BTreeMap;
 use core::ops::Range;
 
+use winseal_format::Digest;
 use winseal_format::listing::Listed;
 use winseal_format::prelude::*;
 use winseal_format::ratchet::{Tick, nanoseconds_of};
 use winseal_format::segment::split_segment_name;
 
-use crate::catalog::{RunFiles, chain_of};
+use crate::catalog::{RunFiles, SegmentCopy, chain_of};
 use crate::manifests::Manifests;
 use crate::period::Period;
-use crate::scope::Scope;
+use crate::scope::{HANDOVER_TIME, Scope};
 
 /// By a run's name, the indices of the segments that may hold some of the period.
 #[derive(Default)]
@@ -23,15 +24,20 @@ pub fn scopes<'a>(runs: &[&'a RunFiles], manifests: &Manifests, period: Period) 
     let (keys, mut is_before) = (vec![None; runs.len()], vec![false; runs.len()]);
     let chain = chain_of(runs, &keys, |_| true);
     for (position, run) in runs.iter().enumerate().rev() {
-        is_before[position] |= run.segments.is_empty() && had_ended(run, manifests, period);
-        let went_on = run.segments.values().flatten().any(|copy| copy.has_frames);
+        let is_signed = |copy| manifests.listed(copy).is_some_and(|listed| listed.signed_digest().is_some());
+        let went_on = run.segments.values().flatten().any(|copy| copy.has_frames && is_signed(copy));
+        let began_earlier = went_on && is_by_since(run.opening.link_time.saturating_add(HANDOVER_TIME));
         if let Some(before) = chain.predecessor(position) {
-            is_before[before] |= is_before[position] || went_on && is_by_since(run.opening.link_time);
+            is_before[before] |= is_before[position] || began_earlier;
         }
     }
+    // The exporter can make up an opening, but not have the server list it.
+    let is_after = |run: &RunFiles| {
+        manifests.last_arrival_of(run).is_some() && period.ends_before(nanoseconds_of(run.opening.time))
+    };
     let scope = |(run, is_before): (&&'a RunFiles, bool)| match run.segments.first_key_value() {
-        None if is_before => Scope::Before,
-        None if period.ends_before(nanoseconds_of(run.opening.time)) => Scope::After,
+        None if is_before || had_ended(run, manifests, period) => Scope::Before,
+        None if is_after(run) => Scope::After,
         None => Scope::Whole,
         Some((index, copies)) => {
             let mut milestones = copies.iter().filter_map(|copy| copy.milestone.as_ref());
@@ -41,10 +47,17 @@ pub fn scopes<'a>(runs: &[&'a RunFiles], manifests: &Manifests, period: Period) 
     runs.iter().zip(is_before).map(scope).collect()
 }
 
-/// Whether the server had the run's last segment before the period.
+/// Whether all of the run had arrived before the period.
 pub fn had_ended(run: &RunFiles, manifests: &Manifests, period: Period) -> bool {
-    let last = manifests.listed_of(run).max_by_key(|(index, listed)| (*index, listed.last_time()));
-    last.is_some_and(|(_, listed)| listed.len > 0 && !period.starts_by(listed.last_time()))
+    manifests.last_arrival_of(run).is_some_and(|time| !period.starts_by(time))
+}
+
+/// The length and digest that a copy in a bundle must have. Nothing has those of one that its manifest does not list.
+pub fn exact_form(copy: &SegmentCopy, manifests: &Manifests) -> Option<(u64, Digest)> {
+    match manifests.signed_len(copy)? {
+        0 => Some((0, Digest::default())),
+        len => Some((len, manifests.listed(copy)?.signed_digest()?)),
+    }
 }
 
 impl Extents {

@@ -7,8 +7,8 @@ use winseal_format::names::host_of;
 use winseal_format::prelude::*;
 use winseal_format::text::{counted, rfc3339, short_time};
 
-use crate::bundle::extent::Extents;
-use crate::catalog::Catalog;
+use crate::bundle::extent::{Extents, exact_form};
+use crate::catalog::{Catalog, RunFiles};
 use crate::finding::{Finding, Findings, Kind, Verdict};
 use crate::manifests::Manifests;
 use crate::report::{BundleReport, Ground, Place, Report, Voucher};
@@ -16,6 +16,14 @@ use crate::request::{Disclosure, Request};
 use crate::wording;
 
 const MOST_HOSTS_NAMED: usize = 20;
+
+/// Not among the run's own findings, since those of an aborted start do not count.
+pub fn report_unsigned(run: &RunFiles, manifests: &Manifests, report: &mut Report) {
+    for copy in run.segments.values().flatten().filter(|copy| exact_form(copy, manifests).is_none()) {
+        let finding = Finding::new(Verdict::Incomplete, Kind::Unsigned, wording::no_signed_digest(&copy.path));
+        report.add_to_host(Some(&run.opening.host), finding);
+    }
+}
 
 /// Call it once every chain is judged.
 pub fn conclude(
@@ -58,10 +66,10 @@ pub fn conclude(
         from: spans().map(|(from, _)| from).min().map(rfc3339),
         to: spans().map(|(_, to)| to).max().map(rfc3339),
     });
-    report.rests_on = grounds(disclosure, manifests, report);
+    report.rests_on = grounds(manifests, report);
 }
 
-fn grounds(disclosure: &Disclosure, manifests: &Manifests, report: &Report) -> Vec<Ground> {
+fn grounds(manifests: &Manifests, report: &Report) -> Vec<Ground> {
     let ground = |on, what: &str| Ground { on, what: what.to_owned() };
     if !manifests.all().any(|(_, kept)| kept.is_trusted) {
         return vec![ground(Voucher::Exporter, "everything, since no manifest is signed by a key of --server-key")];
@@ -85,9 +93,9 @@ fn grounds(disclosure: &Disclosure, manifests: &Manifests, report: &Report) -> V
     grounds.push(ground(Voucher::Exporter, tags));
     // An earlier state of a manifest is as well signed as the present one.
     let ends = manifests.all().map(|(_, kept)| (&kept.listing.subject, kept.listing.end_time));
-    let (stores, hosts): (Vec<_>, Vec<_>) = ends
-        .filter(|(_, end)| !disclosure.period.ends_before(*end))
-        .partition(|(subject, _)| *subject == STORE_SUBJECT);
+    let passing: BTreeSet<&str> = report.hosts.iter().filter(|host| host.goes_on).map(|host| &*host.host).collect();
+    let ends = ends.filter(|(subject, _)| host_of(subject).is_none_or(|host| !passing.contains(host)));
+    let (stores, hosts): (Vec<_>, Vec<_>) = ends.partition(|(subject, _)| *subject == STORE_SUBJECT);
     if !hosts.is_empty() {
         let name =
             |(subject, end): &(&String, i64)| format!("{} after {}", host_of(subject).unwrap_or("?"), short_time(*end));

@@ -2,6 +2,8 @@
 //!
 //! Checksums would keep random bytes from getting far, so the input is also tried with sound ones.
 
+mod evidence;
+
 use std::path::Path;
 
 use winseal::events::filter::Filter;
@@ -18,6 +20,7 @@ use winseal::investigate::trace::{self, Direction, Flows, Limits};
 use winseal::kernel::btf::Btf;
 use winseal::ssh::known_hosts::KnownHost;
 use winseal::wire::message::{Held, Inbox, ToAgent, ToServer};
+use winseal::wire::reading::{Answer, Question, parse_files, parse_names, parse_runs};
 use winseal::wire::{Receiver, SendTask, Sender, Spooled, StoreTask};
 use winseal_common::record::{HEADER_BYTES, Header, MAX_RECORD_BYTES, kind};
 use winseal_format::Version;
@@ -37,6 +40,8 @@ use winseal_verify::sink::{RunIdentity, Sink};
 
 use crate::forge::{Block, pack};
 
+pub use evidence::{bundle, timestamp};
+
 const PACKINGS: [(Version, Tagging); 4] = [
     (Version::Two, Tagging::Block),
     (Version::Two, Tagging::Record),
@@ -46,7 +51,7 @@ const PACKINGS: [(Version, Tagging); 4] = [
 
 pub type Parser = fn(&[u8]);
 
-pub const ALL: [(&str, Parser); 7] = [
+pub const ALL: [(&str, Parser); 9] = [
     ("segment", segment),
     ("span", span),
     ("record", record),
@@ -54,6 +59,8 @@ pub const ALL: [(&str, Parser); 7] = [
     ("manifest", manifest),
     ("known_hosts", known_hosts),
     ("btf", btf),
+    ("bundle", bundle),
+    ("timestamp", timestamp),
 ];
 
 /// A file, the body of a header, or an announcement.
@@ -166,6 +173,9 @@ impl EventReader for EveryReader<'_> {
 
 /// A stream of messages, to both ends of a connection.
 pub fn wire(bytes: &[u8]) {
+    drop((parse_names(bytes), parse_files(bytes), parse_runs(bytes)));
+    let message = ByteReader(bytes).string().unwrap_or(bytes);
+    assert!(Question::parse(message).is_err() || Answer::parse(message).is_err());
     let spooled = |index: u64| Spooled { name: format!("{index}.wseg"), len: 200_000 * index, is_final: index < 2 };
     let (mut inbox, mut receiver, mut sender) =
         (Inbox::default(), Receiver::default(), Sender::new((0..3).map(spooled).collect()));
@@ -279,6 +289,8 @@ pub fn samples(vectors: &Path) -> Vec<(&'static str, Vec<u8>)> {
         ToServer::Close { stream: number }.write(&mut stream);
         ToAgent::Closed { stream: number }.write(&mut stream);
     }
+    samples.push(("wire", std::mem::take(&mut stream)));
+    Question::Read { path: "a/b.wseg", offset: 1, most: 2 }.write(&mut stream);
     samples.push(("wire", stream));
 
     for folder in crate::folders_in(recorded.join("store")) {
@@ -304,5 +316,6 @@ pub fn samples(vectors: &Path) -> Vec<(&'static str, Vec<u8>)> {
             .concat();
     let words = [[0x1_eb9f, 24, 0, 4 * types.len() as u32, 4 * types.len() as u32, 8].as_slice(), &types].concat();
     samples.push(("btf", [bytemuck::cast_slice::<u32, u8>(&words), b"\0a\0b\0c\0\0"].concat()));
+    samples.extend(evidence::samples());
     samples
 }
