@@ -18,7 +18,11 @@ openShift: auto
 remotes: []
 
 agent:
+  enabled: true
   existingSecret: winseal-ssh
+  sshCert: false
+  jump: ""
+  proxy: ""
   # Most clusters want `changes`, as in values-example.yaml.
   preset: provenance
   formatVersion: 2
@@ -63,6 +67,7 @@ server:
   replicas: 1
   existingSecret: winseal-server
   quota: ""
+  readingKeys: false
   extraArgs: []
   user: 64222
   storage:
@@ -72,6 +77,34 @@ server:
     enabled: true
     metricsFrom:
       - namespaceSelector: {}
+    readersFrom: []
+    archiveEgress:
+      - {}
+  archive:
+    enabled: false
+    to: ""
+    every: 10m
+    retain: ""
+    endpoint: ""
+    region: ""
+    existingSecret: winseal-bucket
+    credentialChain: false
+    extraArgs: []
+    resources:
+      requests:
+        cpu: 10m
+        memory: 64Mi
+  prune:
+    enabled: false
+    every: 1h
+    olderThan: ""
+    maxSize: ""
+    keep: ""
+    extraArgs: []
+    resources:
+      requests:
+        cpu: 10m
+        memory: 64Mi
   priorityClassName: ""
   tolerations: []
   nodeSelector:
@@ -83,6 +116,51 @@ server:
       memory: 128Mi
     limits:
       memory: 2Gi
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+witness:
+  enabled: false
+  existingSecret: winseal-witness
+  every: 10m
+  tsa: ""
+  user: 64223
+  storage:
+    size: 10Gi
+    storageClassName: ""
+  extraArgs: []
+  priorityClassName: ""
+  tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  resources:
+    requests:
+      cpu: 10m
+      memory: 128Mi
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+verify:
+  enabled: false
+  existingSecret: winseal-verify
+  every: 1h
+  since: 6h
+  maxGap: ""
+  acks: ""
+  user: 64223
+  extraArgs: []
+  priorityClassName: ""
+  tolerations: []
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  resources:
+    requests:
+      cpu: 10m
+      memory: 128Mi
   serviceAccountName: ""
   podLabels: {}
   podAnnotations: {}

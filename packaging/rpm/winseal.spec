@@ -24,15 +24,17 @@ mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site
 
 %post
 systemd-sysusers winseal.conf
-# Neither unit can start before it has keys, so none is enabled here.
+# No unit can start before it has keys, so none is enabled here.
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
-    systemctl try-restart winseal-server.service winseal-agent.service || true
+    systemctl try-restart winseal-server.service winseal-agent.service \
+        winseal-archive.service winseal-prune.service winseal-witness.service winseal-verify.service || true
 fi
 
 %preun
 if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
-    systemctl disable --now winseal-agent.service winseal-server.service
+    systemctl disable --now winseal-agent.service winseal-server.service \
+        winseal-archive.service winseal-prune.service winseal-witness.service winseal-verify.service
 fi
 
 %postun
@@ -44,6 +46,7 @@ fi
 %files
 %dir /etc/winseal
 %config(noreplace) /etc/winseal/*.toml
+%config(noreplace) /etc/winseal/*.env
 /usr/bin/winseal
 /usr/lib/systemd/system/*
 /usr/lib/sysusers.d/*

@@ -67,3 +67,37 @@ tests:
         eval_time: 60m
         exp_samples:
           - {labels: '{alertname="WinsealNodeSilent", host="silent"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'winseal_job_exit_status{instance="well", command="witness"}', values: 0+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="well", command="witness"}', values: 600+0x60}
+      - {series: 'winseal_job_last_success_timestamp_seconds{instance="well", command="witness"}', values: 0+60x60}
+      - {series: 'winseal_job_start_timestamp_seconds{instance="well", command="witness"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="rewritten", command="witness"}', values: 1+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="rewritten", command="witness"}', values: 600+0x60}
+      - {series: 'winseal_job_last_success_timestamp_seconds{instance="rewritten", command="witness"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="unstamped", command="witness"}', values: 3+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="unstamped", command="witness"}', values: 600+0x60}
+      - {series: 'winseal_job_last_success_timestamp_seconds{instance="unstamped", command="witness"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="tampered", command="verify"}', values: 1+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="tampered", command="verify"}', values: 600+0x60}
+      - {series: 'winseal_job_start_timestamp_seconds{instance="tampered", command="verify"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="lossy", command="verify"}', values: 4+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="lossy", command="verify"}', values: 600+0x60}
+      - {series: 'winseal_job_start_timestamp_seconds{instance="lossy", command="verify"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="refused", command="archive"}', values: 2+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="refused", command="archive"}', values: 600+0x60}
+      - {series: 'winseal_job_start_timestamp_seconds{instance="refused", command="archive"}', values: 0+0x60}
+      - {series: 'winseal_job_exit_status{instance="stuck", command="prune"}', values: 0+0x60}
+      - {series: 'winseal_job_interval_seconds{instance="stuck", command="prune"}', values: 600+0x60}
+      - {series: 'winseal_job_last_success_timestamp_seconds{instance="stuck", command="prune"}', values: 0+0x60}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="WinsealWitnessDisagrees", instance="rewritten"}', value: 1}
+          - {labels: '{alertname="WinsealLogTampered", instance="tampered"}', value: 1}
+          - {labels: '{alertname="WinsealLogNotWhole", instance="lossy"}', value: 1}
+          - {labels: '{alertname="WinsealJobFailing", instance="unstamped"}', value: 1}
+          - {labels: '{alertname="WinsealJobFailing", instance="refused"}', value: 1}
+          - {labels: '{alertname="WinsealJobFailing", instance="stuck"}', value: 1}

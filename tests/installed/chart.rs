@@ -28,6 +28,13 @@ fn auditors_are_all_that_it_needs_and_mistakes_are_refused() {
         assert!(ruled.contains(text) && !plain.contains(text), "{text} in {ruled}");
     }
     let external = render(&scratch, "--set 'remotes={ssh://a@one,ssh://a@two}'").success();
+    let route = "--set remotes={ssh://a@one},agent.sshCert=true,agent.jump=ssh://a@gate,agent.proxy=http://proxy:3128";
+    let routed = render(&scratch, route).success();
+    assert!(["--ssh-cert=", "--jump=ssh://a@gate", "--proxy=http://proxy:3128"].iter().all(|it| routed.contains(it)));
+    // Values from before the jobs existed, as `--reuse-values` keeps them.
+    let earlier =
+        "--set server.enabled=true,agent.enabled=null,witness=null,verify=null,server.archive=null,server.prune=null";
+    assert_eq!(render(&scratch, earlier).success(), render(&scratch, "--set server.enabled=true").success());
     assert!(external.matches("--remote=").count() == 2 && !external.contains("StatefulSet"), "{external}");
 
     for (options, cause) in [
@@ -37,6 +44,11 @@ fn auditors_are_all_that_it_needs_and_mistakes_are_refused() {
         ("--set remotes={logs.example.com}", "remotes"),
         ("--set remotes={ssh://a@b},server.enabled=true", "either remotes or server.enabled"),
         ("--set remotes={ssh://a@b},agent.whenFull=expire", "before a server has them"),
+        ("--set-json auditors=[]", "auditors"),
+        ("--set witness.enabled=true", "give remotes or server.enabled"),
+        ("--set server.enabled=true,server.archive.enabled=true", "give server.archive.to"),
+        ("--set server.enabled=true,server.prune.enabled=true", "give server.prune.olderThan"),
+        ("--set remotes={ssh://a@b},verify.enabled=true,verify.every=null", "--reset-then-reuse-values"),
     ] {
         let ran = render(&scratch, options);
         assert!(ran.status == Some(1) && ran.stderr.contains(cause), "{options}: {ran:#?}");
@@ -56,6 +68,9 @@ fn it_fits_the_cluster_that_it_finds() {
     assert_eq!(kinds(""), "DaemonSet PriorityClass ServiceAccount");
     assert_eq!(kinds(critical), "DaemonSet ResourceQuota ServiceAccount");
     assert_eq!(kinds(&format!("{critical},agent.serviceAccountName=ours -n kube-system")), "DaemonSet");
+    let only_checks = "--set agent.enabled=false,witness.enabled=true,verify.enabled=true,remotes={ssh://a@b}";
+    let only_checks = kinds(&format!("{only_checks} --set-json auditors=[]"));
+    assert_eq!(only_checks, "ConfigMap Deployment ServiceAccount ServiceAccount StatefulSet");
     let open_shift = "--api-versions security.openshift.io/v1";
     assert_eq!(kinds(open_shift), "DaemonSet PriorityClass Role RoleBinding SecurityContextConstraints ServiceAccount");
     assert_eq!(kinds("--set openShift=true"), kinds(open_shift));
@@ -69,6 +84,10 @@ fn it_fits_the_cluster_that_it_finds() {
         ["1.30.0", "1.31.2-gke.1"].map(|version| has(&format!("--kube-version {version}"), "IfPossible")),
         [0, 1]
     );
+    let archive = "--set server.enabled=true,server.archive.enabled=true,server.archive.to=s3://logs";
+    let by_role = format!("{archive},server.archive.credentialChain=true");
+    assert_eq!([archive, &by_role].map(|it| [has(it, "secretRef"), has(it, "--credential-chain")]), [[1, 0], [0, 1]]);
+    assert_eq!(["--set server.enabled=true", archive].map(|options| has(options, "egress:")), [0, 1]);
     assert_eq!(["", "--set agent.maxSurge=0"].map(|options| has(options, "maxUnavailable: 10%")), [0, 1]);
 }
 
@@ -87,8 +106,8 @@ fn promtool_accepts_the_rendered_alerts_and_they_fire_when_they_should() {
 
     let metrics = rules.split(|letter: char| !letter.is_ascii_lowercase() && letter != '_');
     let documented = include_str!("../../docs/monitoring.md");
-    for name in metrics.filter_map(|word| word.strip_prefix("winseal_agent_").or(word.strip_prefix("winseal_server_")))
-    {
+    let prefixes = ["winseal_agent_", "winseal_server_", "winseal_job_"];
+    for name in metrics.filter_map(|word| prefixes.iter().find_map(|prefix| word.strip_prefix(prefix))) {
         assert!(documented.contains(&format!("`{}`", name.trim_end_matches("_bucket"))), "there is no metric {name}");
     }
 }

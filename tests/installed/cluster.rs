@@ -4,7 +4,7 @@ use std::process::Command;
 
 use winseal_tests::{Ran, Scratch, Service, free_port};
 
-use crate::guest::{ADDRESS, Guest};
+use crate::guest::{ADDRESS, Guest, forward};
 use crate::{eventually, kit, shell};
 
 /// The API server reaches the kubelet by this name.
@@ -20,13 +20,11 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    pub fn start(scratch: &'a Scratch) -> Self {
+    pub fn start(scratch: &'a Scratch, forwards: &str) -> Self {
         let (api, kubelet) = (free_port(), free_port());
         let control_plane = start_control_plane(scratch, api);
-        let forwards = format!(
-            ",hostfwd=tcp:127.0.0.1:{kubelet}-:{kubelet},guestfwd=tcp:{API_IN_GUEST}-cmd:{} nc 127.0.0.1 {api}",
-            kit("busybox").display()
-        );
+        let to_api = forward(API_IN_GUEST, &api.to_string());
+        let forwards = format!(",hostfwd=tcp:127.0.0.1:{kubelet}-:{kubelet}{to_api}{forwards}");
         let cluster =
             Self { scratch, node: Guest::boot(scratch, "node-kernel", &forwards), _control_plane: control_plane };
         cluster.join(kubelet);

@@ -7,6 +7,13 @@ use winseal_tests::{Ran, Scratch, Service, free_port};
 use crate::{eventually, kit, shell};
 
 pub const ADDRESS: &str = "10.0.2.15";
+pub const BUCKET_IN_GUEST: &str = "10.0.2.101:9000";
+
+/// An option of QEMU's user network that leads from an address in the guest to one on loopback.
+pub fn forward(in_guest: &str, to: &str) -> String {
+    let port = to.rsplit(':').next().unwrap();
+    format!(",guestfwd=tcp:{in_guest}-cmd:{} nc 127.0.0.1 {port}", kit("busybox").display())
+}
 
 pub struct Guest<'a> {
     scratch: &'a Scratch,
@@ -77,6 +84,13 @@ impl<'a> Guest<'a> {
         let permitted = self.run(&format!("grep CapPrm /proc/{pid}/status | cut -f 2")).success();
         assert_eq!(u64::from_str_radix(&permitted, 16).unwrap() & SYS_ADMIN, 0);
         pid
+    }
+
+    /// Waits until the last round of a command with `--every` has ended with status 0.
+    pub fn wait_for_success(&self, command: &str, host: &str, port: u16) {
+        let scrape = format!(r#"exec 3<> /dev/tcp/{host}/{port}; printf "GET /metrics HTTP/1.0\r\n\r\n" >&3; cat <&3"#);
+        let success = format!(r#"winseal_job_exit_status{{command="{command}"}} 0"#);
+        self.wait(&format!("{command} succeeds"), &format!("bash -c '{scrape}' | grep '{success}'"));
     }
 
     pub fn assert_no_probe_is_left(&self) {

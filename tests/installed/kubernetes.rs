@@ -1,10 +1,11 @@
 //! The chart and the image on a real node, from `helm install` to `helm uninstall`.
 
 use serde_json::{Value, json};
-use winseal_tests::{Events, Scratch};
+use winseal_tests::{Events, S3, Scratch, run};
 
 use crate::assert_counted;
 use crate::cluster::{Cluster, NODE, SHELL_IMAGE};
+use crate::guest::{BUCKET_IN_GUEST, forward};
 
 const SERVERS: u32 = 2;
 const READ: &str = "volumes/0/store volumes/1/store --key auditor.key --server-key host_key.pub";
@@ -15,7 +16,8 @@ const SERVER_USER: u32 = 64222;
 #[test]
 fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
     let scratch = Scratch::default();
-    let cluster = Cluster::start(&scratch);
+    let s3 = S3::start(&scratch);
+    let cluster = Cluster::start(&scratch, &forward(BUCKET_IN_GUEST, &s3.endpoint));
     install(&cluster, &scratch);
 
     cluster.apply(&pod("brief", "reader", "cat /etc/hostname"));
@@ -39,7 +41,8 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
     let log = format!("kubectl -n winseal exec -i {second_agent} -- winseal log --app-socket /run/winseal/app.sock");
     cluster.run(&format!(r#"echo '{{"action":"export"}}' | {log} --durable"#)).success();
     cluster.node.run("test -S /run/winseal/app.sock").success();
-    cluster.run("kubectl -n winseal delete pods -l app.kubernetes.io/component=server").success();
+    // That replaces the servers' pods.
+    schedule_the_jobs(&cluster, &scratch, &s3);
     cluster.wait("it ships again", &format!("{logs} | tail -n 1 | grep 'shipping to' && {logs} | grep 'cannot ship'"));
     let restarts = cluster.run(&format!("{AGENTS} -o jsonpath={{..restartCount}}")).success();
     assert_eq!((the_only_agent(&cluster), restarts.as_str()), (second_agent, "0"));
@@ -63,6 +66,8 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
     assert!(!events.like(&json!({"event": "write", "uid": SERVER_USER})).is_empty(), "the server is recorded too");
     println!("{total} counted calls among {} events", events.len());
 
+    assert_the_jobs_succeed(&cluster, &scratch, &s3);
+
     cluster.run("helm uninstall winseal -n winseal --wait").success();
     cluster.wait("the pods are gone", "[ -z \"$(kubectl -n winseal get pods -o name)\" ]");
     cluster.node.assert_no_probe_is_left();
@@ -71,6 +76,42 @@ fn the_chart_records_pods_and_misses_nothing_across_an_upgrade_and_an_outage() {
     let gaps = [0, 1].map(|gap| host["gaps"][gap]["seconds"].as_f64());
     assert_eq!((&host["runs"], gaps), (&json!(3), [Some(0.0); 2]), "{host}");
     assert_eq!(host["policies"][0]["settings"]["server_user"], SERVER_USER);
+}
+
+/// As docs/kubernetes.md says.
+fn schedule_the_jobs(cluster: &Cluster, scratch: &Scratch, s3: &S3) {
+    assert!(s3.request("PUT", "logs", &[]).contains("200 OK"));
+    scratch.write("bucket.env", s3.credentials());
+    let bucket = BUCKET_IN_GUEST.split(':').next().unwrap();
+    cluster.node.run(&format!("iptables -t nat -A POSTROUTING -d {bucket} -j MASQUERADE")).success();
+    add_volume(cluster, SERVERS, "10Gi");
+    let script = format!(
+        r#"reader='--from-file ssh_key=reading_key --from-file known_hosts --from-file server_keys=host_key.pub'
+        kubectl -n winseal create secret generic winseal-witness $reader
+        kubectl -n winseal create secret generic winseal-verify $reader --from-file auditor.key
+        kubectl -n winseal create secret generic winseal-bucket --from-env-file bucket.env
+        {UPGRADE} --set witness.enabled=true,witness.every=20s,verify.enabled=true,verify.every=30s \
+            --set server.archive.enabled=true,server.archive.every=20s,server.archive.to=s3://logs/site \
+            --set server.archive.endpoint=http://{BUCKET_IN_GUEST} \
+            --set server.prune.enabled=true,server.prune.every=20s,server.prune.olderThan=90d"#
+    );
+    cluster.run(&script).success();
+    cluster.wait("the servers run", "kubectl -n winseal rollout status statefulset/winseal-server --timeout 30s");
+}
+
+fn assert_the_jobs_succeed(cluster: &Cluster, scratch: &Scratch, s3: &S3) {
+    for (command, component, port) in [
+        ("archive", "server", 9479),
+        ("prune", "server", 9480),
+        ("witness", "witness", 9479),
+        ("verify", "verify", 9479),
+    ] {
+        let pods = format!("kubectl -n winseal get pods -l app.kubernetes.io/component={component}");
+        let addresses = cluster.wait("it has an address", &format!("{pods} -o jsonpath={{..podIP}} | grep ."));
+        addresses.split(' ').for_each(|address| cluster.node.wait_for_success(command, address, port));
+    }
+    let stores = ["ls", "s3://logs/site/winseal-server-0", "s3://logs/site/winseal-server-1"];
+    assert!(run(&mut s3.command(scratch, &stores)).success().contains(NODE));
 }
 
 /// Only what `kubectl exec` started, and its descendants, have a Kubernetes user.
@@ -117,21 +158,17 @@ fn upgrade_on_a_full_node(cluster: &Cluster) {
 
 /// As docs/kubernetes.md says, after making the volumes that a cloud would.
 fn install(cluster: &Cluster, scratch: &Scratch) {
-    cluster.node.run("mkdir -p /volumes/0 /volumes/1").success();
-    for number in 0..SERVERS {
-        let on_the_node = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]});
-        cluster.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("disk-{number}")},
-            "spec": {"capacity": {"storage": "100Gi"}, "accessModes": ["ReadWriteOnce"], "local": {"path": format!("/volumes/{number}")},
-            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_the_node]}]}}}}));
-    }
+    (0..SERVERS).for_each(|number| add_volume(cluster, number, "100Gi"));
     let script = format!(
         r#"kubectl create namespace shop; kubectl create namespace winseal
         kubectl label namespace winseal pod-security.kubernetes.io/enforce=privileged
         winseal keygen --ssh --out ssh_key > authorized_keys
         winseal keygen --ssh --out host_key > host_key.pub
+        winseal keygen --ssh --out reading_key > reading_keys
         echo "[*]:2222 $(cat host_key.pub)" > known_hosts
         kubectl -n winseal create secret generic winseal-ssh --from-file ssh_key --from-file known_hosts
-        kubectl -n winseal create secret generic winseal-server --from-file host_key --from-file authorized_keys
+        kubectl -n winseal create secret generic winseal-server --from-file host_key --from-file authorized_keys \
+            --from-file reading_keys
         helm install winseal $DIST/winseal-$VERSION.tgz -n winseal --set 'auditors={{{}}}' \
             --set server.enabled=true,server.replicas=2"#,
         scratch.auditor
@@ -139,6 +176,14 @@ fn install(cluster: &Cluster, scratch: &Scratch) {
     cluster.run(&script).success();
     cluster.wait("the servers run", "kubectl -n winseal rollout status statefulset/winseal-server --timeout 30s");
     the_only_agent(cluster);
+}
+
+fn add_volume(cluster: &Cluster, number: u32, size: &str) {
+    cluster.node.run(&format!("mkdir -p /volumes/{number}")).success();
+    let on_the_node = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]});
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("disk-{number}")},
+        "spec": {"capacity": {"storage": size}, "accessModes": ["ReadWriteOnce"], "local": {"path": format!("/volumes/{number}")},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_the_node]}]}}}}));
 }
 
 fn the_only_agent(cluster: &Cluster) -> String {

@@ -1,10 +1,12 @@
 //! The Debian and RPM packages under systemd, as docs/install.md describes them.
 
 use serde_json::json;
-use winseal_tests::Scratch;
+use winseal_tests::{S3, Scratch, run, tsa};
 
-use crate::guest::Guest;
+use crate::guest::{BUCKET_IN_GUEST, Guest, forward};
 use crate::shell;
+
+const AUTHORITY_IN_GUEST: &str = "10.0.2.102:80";
 
 #[test]
 fn the_checksums_cover_the_release_and_its_binary_works_outside_the_checkout() {
@@ -22,7 +24,9 @@ fn the_checksums_cover_the_release_and_its_binary_works_outside_the_checkout() {
 #[test]
 fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
     let scratch = Scratch::default();
-    let guest = Guest::boot(&scratch, "kernel", "");
+    let (s3, authority) = (S3::start(&scratch), tsa::start(&scratch, "authority", tsa::ELLIPTIC, ""));
+    let forwards = forward(BUCKET_IN_GUEST, &s3.endpoint) + &forward(AUTHORITY_IN_GUEST, &authority.url());
+    let guest = Guest::boot(&scratch, "kernel", &forwards);
     guest.upload("$DIST/*.deb $DIST/*.rpm");
     // On a host with other name services, a static glibc would try to load their libraries.
     let install = "sed -i 's/^hosts:.*/hosts: mymachines resolve [!UNAVAIL=return] compat/' /etc/nsswitch.conf
@@ -35,7 +39,10 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
     let set_up = format!(
         r#"cd /etc/winseal
         winseal keygen --ssh --out ssh_key > authorized_keys
-        echo "[guest]:2222 $(winseal keygen --ssh --out host_key)" > known_hosts
+        winseal keygen --ssh --out reading_key > reading_keys
+        winseal keygen --ssh --out host_key > server_keys
+        echo "[guest]:2222 $(cat server_keys)" > known_hosts
+        sed -i 's/^#reading-keys/reading-keys/' server.toml
         sed -i 's/^#\(auditor\|watch\|remote\|ssh-key\|known-hosts\)/\1/; s/age1\.\.\./{}/; s/logs.example.com/guest/' agent.toml
         systemctl enable --now winseal-server winseal-agent
         winseal doctor --config agent.toml
@@ -50,7 +57,7 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
     guest.run(script).success();
     guest.wait("the agent is back", "winseal status --json | grep '\"run\":3'; systemctl is-active winseal-agent");
     let total: u64 = guest.wait("it has counted", "head -c 1 /etc/shadow > /stop; cat /count").parse().unwrap();
-    for (unit, most) in [("winseal-agent", 45), ("winseal-server", 15)] {
+    for (unit, most) in [("winseal-agent", 45), ("winseal-server", 15), ("winseal-verify", 15)] {
         println!(
             "{}",
             guest.run(&format!("systemd-analyze security --threshold {most} {unit} > s; tail -n 1 s")).success()
@@ -64,13 +71,18 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
         echo '{{"action":"export"}}' | runuser -u nobody -- winseal log --app-socket /run/winseal/app.sock --durable"#
     );
     guest.run(&options).success();
-    guest.run("winseal status; dpkg --purge winseal").success();
+    the_jobs_run_on_a_schedule(&scratch, &guest, &s3);
+    guest.run("winseal status; dpkg --purge winseal; ! pgrep winseal").success();
 
     guest.assert_no_probe_is_left();
     guest.download("/var/lib/winseal-server", "store");
     guest.download("/etc/winseal", "etc");
     let log = scratch.log("store");
-    let gaps = &log.verify(&["--server-key", "etc/known_hosts"]).is("intact", &[])["hosts"][0]["gaps"];
+    guest.download("/var/lib/winseal-witness", "witness");
+    let trust = "--server-key etc/known_hosts --checkpoint witness/checkpoint --tsa-cert authority/root.pem";
+    let host = &log.verify(&trust.split(' ').collect::<Vec<_>>()).is("intact", &[])["hosts"][0];
+    assert!(host["timestamp"]["time"].is_string(), "{host}");
+    let gaps = &host["gaps"];
     assert_eq!([&gaps[0]["seconds"], &gaps[1]["seconds"]], [&json!(0.0); 2], "{gaps}");
     let events = log.events();
     crate::assert_counted(&events, total);
@@ -80,6 +92,23 @@ fn the_units_record_and_ship_across_an_upgrade_and_a_kill() {
 
     // In the same guest, since one takes a minute to boot.
     the_rpm_installs_upgrades_and_leaves_the_log(&scratch, &guest);
+}
+
+fn the_jobs_run_on_a_schedule(scratch: &Scratch, guest: &Guest, s3: &S3) {
+    assert!(s3.request("PUT", "audit", &["x-amz-bucket-object-lock-enabled: true"]).contains("200 OK"));
+    scratch.write("bucket.env", format!("{}AWS_ENDPOINT_URL=http://{BUCKET_IN_GUEST}\n", s3.credentials()));
+    guest.upload("bucket.env auditor.key");
+    let script = format!(
+        r#"install -m 600 bucket.env auditor.key /etc/winseal; cd /etc/winseal
+        sed -i 's/^#\([A-Z]\)/\1/; s/^EVERY=.*/EVERY=10s/; s/logs.example.com/guest/' *.env
+        sed -i 's,https://tsa.example.com,http://{AUTHORITY_IN_GUEST},' witness.env
+        systemctl enable --now winseal-archive winseal-prune winseal-witness winseal-verify"#
+    );
+    guest.run(&script).success();
+    for (command, port) in ["archive", "prune", "witness", "verify"].into_iter().zip(9479..) {
+        guest.wait_for_success(command, "127.0.0.1", port);
+    }
+    assert!(run(&mut s3.command(scratch, &["ls", "s3://audit/logs-1"])).success().contains("guest"));
 }
 
 /// Debian's rpm knows of no installed package, so it cannot check the dependency on systemd.

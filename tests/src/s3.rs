@@ -11,7 +11,7 @@ const SECRET: &str = "test-secret";
 
 pub struct S3 {
     _service: Service,
-    endpoint: String,
+    pub endpoint: String,
 }
 
 impl S3 {
@@ -56,6 +56,11 @@ impl S3 {
         curl.args(["--user", &format!("{KEY_ID}:{SECRET}"), "--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
         curl.args(headers.iter().flat_map(|header| ["--header", header])).arg(format!("{}/{path}", self.endpoint));
         run(&mut curl).stdout
+    }
+
+    /// As lines of an environment file.
+    pub fn credentials(&self) -> String {
+        format!("AWS_ACCESS_KEY_ID={KEY_ID}\nAWS_SECRET_ACCESS_KEY={SECRET}\n")
     }
 
     pub fn command(&self, scratch: &Scratch, arguments: &[&str]) -> Command {

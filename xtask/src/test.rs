@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::rig::checked_cargo;
 use crate::shell::{CommandExt, command, require_root};
-use crate::tools::{BpfToolchain, conda_program, debian_packages};
+use crate::tools::{BpfToolchain, SEAWEEDFS, conda_program, debian_packages};
 use crate::{demo, docs, ebpf, tidy, vm};
 
 /// The programs that the tests run, or compare winseal with.
@@ -115,7 +115,7 @@ pub fn matching(filters: &[&str]) -> Result<()> {
 }
 
 fn on_this_machine(targets: &[&str], filters: &[&str]) -> Result<()> {
-    let (weed, duckdb) = (conda_program("seaweedfs=4.18", "weed")?, conda_program("duckdb-cli=1", "duckdb")?);
+    let (weed, duckdb) = (conda_program(SEAWEEDFS, "weed")?, conda_program("duckdb-cli=1", "duckdb")?);
     checked_cargo("build").run()?;
     checked_cargo("test")
         .args(targets)

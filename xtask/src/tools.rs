@@ -13,6 +13,7 @@ use crate::shell::{CommandExt, command, files_below};
 pub const RUST_VERSION: &str = "1.95.0";
 pub const LINKER_VERSION: &str = "0.13.0";
 
+pub const SEAWEEDFS: &str = "seaweedfs=4.18";
 pub const HELM: &str = "kubernetes-helm=4.2";
 
 const NO_SSHD: &str = "/etc/ssh/sshd_not_to_be_run";

@@ -73,3 +73,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The disk of {{ $labels.instance }} will be full within a day"
+
+      - alert: WinsealWitnessDisagrees
+        expr: winseal_job_exit_status{command="witness"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A store is not what its server signed, or has lost something that {{ $labels.instance }} saw"
+
+      - alert: WinsealLogTampered
+        expr: winseal_job_exit_status{command="verify"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A log was tampered with; the output of {{ $labels.instance }} says which"
+
+      - alert: WinsealLogNotWhole
+        expr: winseal_job_exit_status{command="verify"} > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "A log is incomplete or lossy; the output of {{ $labels.instance }} says which"
+
+      - alert: WinsealJobFailing
+        # It also fires for a round that never ends.
+        expr: >-
+          time() - (winseal_job_last_success_timestamp_seconds or winseal_job_start_timestamp_seconds)
+          > 2 * winseal_job_interval_seconds + 1200
+          unless winseal_job_exit_status{command=~"witness|verify"} == 1
+          unless winseal_job_exit_status{command="verify"} > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.command }} on {{ $labels.instance }} has not succeeded for two rounds"

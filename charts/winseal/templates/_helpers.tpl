@@ -13,6 +13,15 @@
 {{- (get .top.Values .component).serviceAccountName | default (printf "%s-%s" (include "winseal.fullname" .top) .component) -}}
 {{- end }}
 
+{{/* The components that are on, as a JSON list. */}}
+{{- define "winseal.components" -}}
+{{- $components := eq (toString .Values.agent.enabled) "false" | ternary list (list "agent") -}}
+{{- range list "server" "witness" "verify" -}}
+{{- if (get $.Values . | default dict).enabled }}{{ $components = append $components . }}{{ end -}}
+{{- end -}}
+{{- toJson $components -}}
+{{- end }}
+
 {{/* Not empty if the agent has to find paths in the node's root. */}}
 {{- define "winseal.namesPaths" -}}
 {{- with .Values.agent -}}
@@ -82,7 +91,7 @@ annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* What the specs of both pods have. It takes the same. */}}
+{{/* What the spec of every pod has. It takes the same. */}}
 {{- define "winseal.podSpec" -}}
 {{- $values := get .top.Values .component -}}
 serviceAccountName: {{ include "winseal.serviceAccountName" . }}
@@ -100,6 +109,65 @@ priorityClassName: {{ eq . "auto" | ternary (include "winseal.clusterWideName" $
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The security context of a pod that runs as this uid. */}}
+{{- define "winseal.unprivilegedPod" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ int . }}
+  runAsGroup: {{ int . }}
+  fsGroup: {{ int . }}
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "winseal.unprivilegedContainer" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* It takes `size` and `storageClassName`. */}}
+{{- define "winseal.claim" -}}
+volumeClaimTemplates:
+  - metadata:
+      name: data
+    spec:
+      accessModes: [ReadWriteOnce]
+      {{- with .storageClassName }}
+      storageClassName: {{ quote . }}
+      {{- end }}
+      resources:
+        requests:
+          storage: {{ quote .size }}
+{{- end }}
+
+{{/*
+The container of a command that repeats itself, without its mounts. It takes `top`, `command`, `port`, the job's
+`values`, `args`, and `options`, of which the empty ones are left out.
+*/}}
+{{- define "winseal.job" -}}
+{{- $missing := printf "%s has no `every`; in place of --reuse-values, upgrade with --reset-then-reuse-values" .command -}}
+name: {{ .command }}
+{{ include "winseal.image" .top }}
+args:
+  - {{ .command }}
+  - --every={{ required $missing .values.every }}
+  - --metrics={{ .top.Values.listenAddress }}:{{ .port }}
+  {{- range $option, $value := .options }}
+  {{- with $value }}
+  - {{ printf "--%s=%s" $option . | quote }}
+  {{- end }}
+  {{- end }}
+  {{- range concat .args (.values.extraArgs | default list) }}
+  - {{ quote . }}
+  {{- end }}
+ports:
+  - {name: {{ .command }}, containerPort: {{ .port }}}
+resources: {{ toJson .values.resources }}
+{{ include "winseal.unprivilegedContainer" . }}
 {{- end }}
 
 {{- define "winseal.image" -}}

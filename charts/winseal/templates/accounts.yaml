@@ -2,10 +2,10 @@
 {{- if kindIs "bool" .Values.openShift }}
 {{- $isOpenShift = .Values.openShift }}
 {{- end }}
-{{- $constraints := dict "agent" (include "winseal.clusterWideName" .) }}
-{{- if .Values.server.enabled }}
-{{- /* The default constraints would refuse the server's fixed user. */}}
-{{- $_ := set $constraints "server" "nonroot-v2" }}
+{{- $constraints := dict }}
+{{- range include "winseal.components" . | fromJsonArray }}
+{{- /* The default constraints would refuse a fixed user. */}}
+{{- $_ := set $constraints . (eq . "agent" | ternary (include "winseal.clusterWideName" $) "nonroot-v2") }}
 {{- end }}
 {{- range $component, $constraint := $constraints }}
 {{- $name := printf "%s-%s" (include "winseal.fullname" $) $component }}
@@ -50,7 +50,7 @@ subjects:
     namespace: {{ $.Release.Namespace }}
 {{- end }}
 {{- end }}
-{{- if $isOpenShift }}
+{{- if and $isOpenShift $constraints.agent }}
 ---
 # What the agent's pod asks for, and no more.
 apiVersion: security.openshift.io/v1

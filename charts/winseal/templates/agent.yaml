@@ -1,3 +1,4 @@
+{{- if has "agent" (include "winseal.components" . | fromJsonArray) }}
 {{- $agent := .Values.agent }}
 {{- $pod := dict "top" . "component" "agent" }}
 {{- $remotes := include "winseal.remotes" . | fromJsonArray }}
@@ -76,6 +77,14 @@ spec:
             {{- if $remotes }}
             - --ssh-key=/etc/winseal/ssh_key
             - --known-hosts=/etc/winseal/known_hosts
+            {{- if $agent.sshCert }}
+            - --ssh-cert=/etc/winseal/ssh_key-cert.pub
+            {{- end }}
+            {{- range $option, $value := pick $agent "jump" "proxy" }}
+            {{- with $value }}
+            - {{ printf "--%s=%s" $option . | replace "$" "$$" | quote }}
+            {{- end }}
+            {{- end }}
             {{- end }}
             {{- if .Values.server.enabled }}
             - --server-user={{ int .Values.server.user }}
@@ -183,3 +192,4 @@ spec:
         - name: ssh
           secret: {secretName: {{ quote $agent.existingSecret }}, defaultMode: 256}
         {{- end }}
+{{- end }}

@@ -22,6 +22,9 @@ spec:
         - sourceLabels: [__meta_kubernetes_pod_container_name, __meta_kubernetes_pod_node_name]
           regex: agent;(.+)
           targetLabel: instance
+    {{- range list "archive" "prune" "witness" "verify" }}
+    - {port: {{ . }}, interval: {{ $.Values.podMonitor.interval }}}
+    {{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 {{- $group := .Files.Get "files/alerts.yaml" | fromYaml | dig "groups" list | first }}

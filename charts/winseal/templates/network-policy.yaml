@@ -11,17 +11,24 @@ spec:
     matchLabels:
       {{- include "winseal.selector" . | nindent 6 }}
       app.kubernetes.io/component: server
-  # No egress: the server only answers.
   policyTypes: [Ingress, Egress]
+  {{- /* Without an archive, the server only answers. */}}
+  {{- if (.Values.server.archive | default dict).enabled }}
+  egress: {{ .Values.server.networkPolicy.archiveEgress | default list | toJson }}
+  {{- end }}
   ingress:
     - ports: [{port: ssh}]
       from:
         - podSelector:
             matchLabels:
               {{- include "winseal.selector" . | nindent 14 }}
-              app.kubernetes.io/component: agent
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [agent, witness, verify]}
+        {{- range .Values.server.networkPolicy.readersFrom }}
+        - {{ toJson . }}
+        {{- end }}
     {{- with .Values.server.networkPolicy.metricsFrom }}
-    - ports: [{port: metrics}]
+    - ports: [{port: metrics}, {port: archive}, {port: prune}]
       from: {{ toJson . }}
     {{- end }}
 {{- end }}

@@ -1,6 +1,6 @@
-{{- $classes := list .Values.agent.priorityClassName }}
-{{- if .Values.server.enabled }}
-{{- $classes = append $classes .Values.server.priorityClassName }}
+{{- $classes := list }}
+{{- range include "winseal.components" . | fromJsonArray }}
+{{- $classes = append $classes (get $.Values .).priorityClassName }}
 {{- end }}
 {{- if has "auto" $classes }}
 apiVersion: scheduling.k8s.io/v1

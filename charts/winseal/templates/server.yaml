@@ -2,6 +2,24 @@
 {{- $server := .Values.server }}
 {{- $name := printf "%s-server" (include "winseal.fullname" .) }}
 {{- $pod := dict "top" . "component" "server" }}
+{{- $archive := $server.archive | default dict }}
+{{- $prune := $server.prune | default dict }}
+{{- $prefix := "" }}
+{{- $bucket := dict }}
+{{- $role := list }}
+{{- $environment := dict }}
+{{- if $archive.enabled }}
+{{- /* Each replica needs its own prefix. */}}
+{{- $prefix = printf "%s/$(POD_NAME)" (required "give server.archive.to, as s3://BUCKET/PREFIX" $archive.to | trimSuffix "/") }}
+{{- $bucket = pick $archive "endpoint" "region" }}
+{{- $environment = "env: [{name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}]" | fromYaml }}
+{{- if $archive.credentialChain }}
+{{- $role = list "--credential-chain" }}
+{{- else }}
+{{- $_ := set $environment "envFrom" (list (dict "secretRef" (dict "name" $archive.existingSecret))) }}
+{{- end }}
+{{- end }}
+{{- $components := include "winseal.components" . | fromJsonArray }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -47,13 +65,7 @@ spec:
             matchLabels:
               {{- include "winseal.selector" . | nindent 14 }}
               app.kubernetes.io/component: server
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: {{ int $server.user }}
-        runAsGroup: {{ int $server.user }}
-        fsGroup: {{ int $server.user }}
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "winseal.unprivilegedPod" $server.user | nindent 6 }}
       containers:
         - name: server
           {{- include "winseal.image" . | nindent 10 }}
@@ -64,6 +76,9 @@ spec:
             - --authorized-keys=/etc/winseal/authorized_keys
             - --dir=/data/store
             - --host-key=/etc/winseal/host_key
+            {{- if or $server.readingKeys (has "witness" $components) (has "verify" $components) }}
+            - --reading-keys=/etc/winseal/reading_keys
+            {{- end }}
             {{- with $server.quota }}
             - --quota={{ . }}
             {{- end }}
@@ -75,25 +90,34 @@ spec:
             - {name: metrics, containerPort: 9478}
           {{- include "winseal.probes" . | nindent 10 }}
           resources: {{ toJson $server.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          {{- include "winseal.unprivilegedContainer" . | nindent 10 }}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: keys, mountPath: /etc/winseal, readOnly: true}
+        {{- /* They share the pod, since only one node can mount the volume. */}}
+        {{- if $archive.enabled }}
+        {{- $options := merge (dict "dir" "/data/store" "to" $prefix "retain" $archive.retain) $bucket }}
+        {{- $job := dict "top" . "command" "archive" "port" 9479 "values" $archive "options" $options "args" $role }}
+        - {{ include "winseal.job" $job | indent 10 | trim }}
+          {{- toYaml $environment | nindent 10 }}
+          volumeMounts:
+            - {name: data, mountPath: /data, readOnly: true}
+        {{- end }}
+        {{- if $prune.enabled }}
+        {{- $_ := or $prune.olderThan $prune.maxSize (toString $prune.extraArgs | regexFind "--max-host-size") | required "give server.prune.olderThan or server.prune.maxSize" }}
+        {{- $options := dict "dir" "/data/store" "host-key" "/etc/winseal/host_key" "only-archived" $prefix }}
+        {{- $options = merge $options (dict "older-than" $prune.olderThan "max-size" $prune.maxSize "keep" $prune.keep) $bucket }}
+        {{- $job := dict "top" . "command" "prune" "port" 9480 "values" $prune "options" $options "args" $role }}
+        - {{ include "winseal.job" $job | indent 10 | trim }}
+          {{- with $environment }}
+          {{- toYaml . | nindent 10 }}
+          {{- end }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: keys, mountPath: /etc/winseal, readOnly: true}
+        {{- end }}
       volumes:
         - name: keys
           secret: {secretName: {{ quote $server.existingSecret }}, defaultMode: 288}
-  volumeClaimTemplates:
-    - metadata:
-        name: data
-      spec:
-        accessModes: [ReadWriteOnce]
-        {{- with $server.storage.storageClassName }}
-        storageClassName: {{ quote . }}
-        {{- end }}
-        resources:
-          requests:
-            storage: {{ quote $server.storage.size }}
+  {{- include "winseal.claim" $server.storage | nindent 2 }}
 {{- end }}

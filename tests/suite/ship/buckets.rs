@@ -71,7 +71,7 @@ fn an_archive_is_read_in_place_and_prune_removes_only_what_it_holds() {
     let key = format!("logs/site/a/{folder}/{}-00000003.wseg", case.runs[1].run.opening.name());
     assert!(s3.request("DELETE", &key, &[]).contains("204"));
     let verified = with_s3(&case, &format!("verify {ARCHIVE} --key auditor.key"), &SIGNED);
-    assert_ne!(verified.status, Some(0), "{verified:?}");
+    assert!(verified.status == Some(3) && verified.stdout.contains("absent from the archive"), "{verified:?}");
 }
 
 #[test]

@@ -34,6 +34,7 @@ pub struct Args {
 pub struct Opened {
     pub places: Places,
     pub paths: Vec<Location>,
+    pub archives: Vec<Location>,
     pub bundle: Option<Arc<Bundle>>,
 }
 
@@ -51,7 +52,11 @@ impl Args {
             let path = match dir.to_str().unwrap_or_default() {
                 _ if self.dirs[..position].contains(dir) => continue,
                 text if text.starts_with("ssh://") => self.add_server(text, &mut opened.places)?,
-                text if text.starts_with("s3://") => self.add_archive(text, &mut opened.places)?,
+                text if text.starts_with("s3://") => {
+                    let root = self.add_archive(text, &mut opened.places)?;
+                    opened.archives.push(root.clone());
+                    root
+                }
                 _ if is_bundle(dir) => {
                     ensure!(self.dirs.len() == 1, "a bundle is checked alone; give {} and nothing else", dir.display());
                     let bundle = opened.bundle.insert(Bundle::open(dir)?.into());

@@ -81,7 +81,7 @@ impl Args {
     /// Also returns the timestamps that it has read.
     pub fn open(&self, is_live: bool, folders: Folders) -> Result<(Inquiry, Vec<Timestamp>)> {
         let mut request = self.request(is_live)?;
-        let Opened { places, paths, bundle } = self.places.open(folders)?;
+        let Opened { places, paths, archives, bundle } = self.places.open(folders)?;
         let beside = self.checkpoint.as_deref().map(timestamps::folder_beside).filter(|folder| folder.exists());
         let mut stamps = match self.timestamps.as_ref().or(beside.as_ref()) {
             Some(folder) => timestamps::read(folder, request.period)?,
@@ -98,7 +98,7 @@ impl Args {
         );
         let authorities = timestamps::read_authorities(&self.tsa_cert)?;
         request.timestamps = Timestamps::check(&stamps, &authorities, |subject| request.asks_for(subject));
-        Ok((Inquiry { request: Request { paths, ..request }, places: places.into() }, stamps))
+        Ok((Inquiry { request: Request { paths, archives, ..request }, places: places.into() }, stamps))
     }
 
     fn request(&self, is_live: bool) -> Result<Request> {

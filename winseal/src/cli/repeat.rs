@@ -1,7 +1,7 @@
 //! `--every`: a command that keeps going, and has metrics.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,6 +14,7 @@ use crate::kernel::signal::stop_flag;
 use crate::monitor::{self, JobMetrics, Round};
 
 const NAP: Duration = Duration::from_millis(100);
+const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[group(id = "repeat")]
@@ -33,6 +34,7 @@ impl Args {
         let (metrics, is_stopping) = (Arc::new(JobMetrics::new(command, interval, now())), stop_flag()?);
         self.metrics.iter().try_for_each(|address| monitor::serve(address, metrics.clone()))?;
         monitor::announce_readiness();
+        std::thread::spawn(|| cut_short(is_stopping));
         while !is_stopping.load(Ordering::Relaxed) {
             let began = Instant::now();
             let outcome = round().inspect_err(|error| error!("{}", printable(&format!("{error:#}"))));
@@ -43,6 +45,15 @@ impl Args {
         }
         Ok(0)
     }
+}
+
+/// A round can take an hour, and each of these commands is safe to kill.
+fn cut_short(is_stopping: &AtomicBool) {
+    while !is_stopping.load(Ordering::Relaxed) {
+        std::thread::sleep(NAP);
+    }
+    std::thread::sleep(GRACE);
+    std::process::exit(0);
 }
 
 fn interval(text: &str) -> Result<Duration, String> {

@@ -121,7 +121,9 @@ fn check(
             selection.iter_mut().for_each(|selection| selection.begin_run(run, runs, manifests, request.period));
             let outcome = check_run(run, position, inputs, sink.as_deref_mut(), selection.as_deref_mut())?;
             if run.is_in_bundle {
-                extents.add(run, scope, matches!(outcome.summary.end, RunEnd::Later(_)));
+                // Without its keys, nobody can tell where a run passes the period. That is a finding already.
+                let goes_on = matches!(outcome.summary.end, RunEnd::Later(_)) || outcome.access == Access::None;
+                extents.add(run, scope, goes_on);
                 grounds::report_unsigned(run, manifests, &mut report);
             }
             follows_records |= outcome.has_records;

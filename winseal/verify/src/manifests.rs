@@ -519,6 +519,12 @@ impl Manifest {
             let message = wording::backlog(size, count, printable(first));
             findings.push(Finding::new(Verdict::Incomplete, Kind::Backlog, message));
         }
+        if request.archives.contains(&self.path.parent()) {
+            for (name, listed) in self.holes(files).filter(|(_, listed)| period.starts_by(listed.last_time())) {
+                let message = wording::not_archived(self.path.join(name));
+                findings.push(Finding::new(Verdict::Incomplete, Kind::Vanished, message).at(Some(listed.last_time())));
+            }
+        }
         // The archive keeps segments whose part of the manifest the server has trimmed.
         let pruned_through = self.listing.retention.values().map(|retention| retention.kept_from).max();
         let is_pruned = |name: &str| {
@@ -531,6 +537,14 @@ impl Manifest {
             findings.push(Finding::new(Verdict::Incomplete, Kind::Unlisted, message));
         }
         findings.into_vec()
+    }
+
+    /// Pruned segments that an archive lacks. Its oldest may expire, so only those after its first count.
+    fn holes(&self, files: &BTreeMap<String, u64>) -> impl Iterator<Item = (&String, &Listed)> {
+        let is_absent = |name: &String| !files.contains_key(name);
+        let from_first = self.listing.segments.iter().skip_while(move |(name, _)| is_absent(name));
+        let began = from_first.clone().next().map_or(0, |(_, first)| first.last_time());
+        from_first.filter(move |(name, it)| it.is_pruned && it.len > 0 && it.last_time() > began && is_absent(name))
     }
 }
 

@@ -22,6 +22,8 @@ use winseal_format::names::host_of;
 #[derive(Default)]
 pub struct Request {
     pub paths: Vec<Location>,
+    /// Those of the paths that should still have what their server has pruned.
+    pub archives: Vec<Location>,
     pub identities: Identities,
     /// If not empty, exactly the chains that should be there.
     pub pinned_chains: BTreeSet<Digest>,

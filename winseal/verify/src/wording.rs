@@ -138,6 +138,7 @@ wordings! {
     segment_unlisted(path) "{path} is not in the manifest: it was added, or the manifest was cut";
     log_begun_at(folder, time) "the log of {folder}, which the server began at {time},";
     too_long(what) "{what} is longer than what the server received";
+    not_archived(what) "{what} is absent from the archive, although older segments are there, and the server has pruned it";
     received_file(what) "{what}, which the server received,";
     is_absent() "is not here";
     is_cut() "is cut short";

@@ -9,15 +9,14 @@ use anyhow::Result;
 use crate::dist::{VERSION, architecture, notices};
 use crate::shell::{CommandExt, command, files_below};
 
-const FILES: [(&str, &str); 7] = [
-    ("packaging/config/agent.toml", "etc/winseal/agent.toml"),
-    ("packaging/config/server.toml", "etc/winseal/server.toml"),
+const FILES: [(&str, &str); 4] = [
     ("packaging/systemd/winseal-agent.service", "usr/lib/systemd/system/winseal-agent.service"),
-    ("packaging/systemd/winseal-server.service", "usr/lib/systemd/system/winseal-server.service"),
     ("packaging/systemd/sysusers.conf", "usr/lib/sysusers.d/winseal.conf"),
     ("LICENSE-MIT", "usr/share/doc/winseal/LICENSE-MIT"),
     ("LICENSE-APACHE", "usr/share/doc/winseal/LICENSE-APACHE"),
 ];
+/// These units end with `sandbox.conf`. As a drop-in, it would override what a user's own copy of one allows.
+const UNPRIVILEGED_UNITS: [&str; 5] = ["server", "archive", "prune", "witness", "verify"];
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "usr/share/bash-completion/completions/winseal"),
     ("fish", "usr/share/fish/vendor_completions.d/winseal.fish"),
@@ -28,6 +27,12 @@ pub fn lay_out(root: &Path, program: &Path) -> Result<()> {
     command("install -D").arg(program).arg(root.join("usr/bin/winseal")).run()?;
     for (source, place) in FILES {
         command("install -D --mode 644").arg(source).arg(root.join(place)).run()?;
+    }
+    let configuration = files_below(Path::new("packaging/config"))?;
+    command("install -D --mode 644 --target-directory").arg(root.join("etc/winseal")).args(configuration).run()?;
+    for unit in UNPRIVILEGED_UNITS.map(|name| format!("winseal-{name}.service")) {
+        let read = |name: &str| fs::read_to_string(Path::new("packaging/systemd").join(name));
+        fs::write(root.join("usr/lib/systemd/system").join(&unit), read(&unit)? + &read("sandbox.conf")?)?;
     }
     for (shell, place) in COMPLETIONS {
         command("install -D --mode 644 /dev/null").arg(root.join(place)).run()?;

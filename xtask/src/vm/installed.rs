@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::dist::image::Image;
 use crate::shell::{CommandExt, command, require_root, target_dir};
-use crate::tools::{HELM, cache_dir, conda_program, debian_packages, unpacked_debian_package};
+use crate::tools::{HELM, SEAWEEDFS, cache_dir, conda_program, debian_packages, unpacked_debian_package};
 use crate::vm::kernel::{self, Kernel};
 use crate::vm::matrix::{AMD64, SID};
 use crate::vm::{TIME_LIMIT, fault};
@@ -17,13 +17,14 @@ const GUEST_PACKAGES: &str = "bpftool,containerd,containernetworking-plugins,dbu
     openssh-server,procps,rpm,runc,systemd-sysv";
 /// Raise it with any change to the disk.
 const DISK_VERSION: u32 = 2;
-const HOST_PROGRAMS: [(&str, &str); 6] = [
+const HOST_PROGRAMS: [(&str, &str); 7] = [
     ("etcd=3", "etcd"),
     ("kubernetes-client=1.34", "kubectl"),
     ("kubernetes-server=1.34", "kube-apiserver"),
     ("kubernetes-server=1.34", "kube-controller-manager"),
     ("kubernetes-server=1.34", "kube-scheduler"),
     (HELM, "helm"),
+    (SEAWEEDFS, "weed"),
 ];
 const GUEST_PROGRAMS: [(&str, &str); 2] = [("kubernetes-node=1.34", "kubelet"), ("coredns=1", "coredns")];
 
@@ -73,7 +74,8 @@ pub fn test(kit: &Path, names: &[&str]) -> Result<()> {
         .args(["--test", "installed", "--"])
         .args(["--test-threads", "1", "--nocapture"])
         .args(names)
-        .env("WINSEAL_TEST_KIT", kit);
+        .env("WINSEAL_TEST_KIT", kit)
+        .env("WINSEAL_TEST_WEED", kit.join("weed"));
     fault::run_tests(&mut tests, &kit.join("test.log"))
 }
 
