@@ -3,6 +3,7 @@
 mod capture;
 mod command_line;
 mod evidence;
+mod guides;
 mod investigate;
 mod loss;
 mod options;
@@ -10,5 +11,4 @@ mod overload;
 mod scheduling;
 mod seal;
 mod ship;
-mod tutorial;
 mod verify;

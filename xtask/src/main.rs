@@ -37,7 +37,8 @@ usage: cargo xtask COMMAND
   vectors write the sets of test vectors that do not exist yet
   fuzz    run each fuzz target for three minutes; `fuzz SECONDS` for another time
   bench   compare what the recorders add to each job; name jobs, recorders or a number of rounds to choose
-          `bench window`, `volume`, `sizing`, `resources`, `options`, `reading`, `feed` and `fleet` measure the rest
+          `bench window`, `volume`, `sizing`, `resources`, `options`, `reading`, `feed`, `evidence`, `fleet`
+          and `fleet quiet` measure the rest
           WINSEAL_BENCH_BASELINE names another winseal binary to measure beside this one";
 
 fn main() -> ExitCode {

@@ -1,4 +1,4 @@
-//! The senders of `cargo xtask bench fleet`: `fleet PORT SENDERS SECONDS`, in a folder with keys.
+//! The senders of `cargo xtask bench fleet`: `fleet PORT SENDERS QUIET_SECONDS FLOOD_SECONDS`, in a folder with keys.
 //!
 //! They speak the real protocol over SSH, without probes. It prints its measurements as JSON.
 
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ring::signature::{Ed25519KeyPair, KeyPair};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
@@ -16,7 +17,6 @@ use winseal::ssh::client::{Client, Connection};
 use winseal::wire::message::{Inbox, MAX_DATA_BYTES, REMOTE_COMMAND, ToAgent, ToServer, join_statement};
 
 const CHUNKS_A_SEGMENT: usize = 128;
-const QUIET_PHASE: Duration = Duration::from_secs(5);
 
 struct Sender {
     connection: Connection,
@@ -31,26 +31,30 @@ async fn main() {
     let remote = format!("ssh://logs@127.0.0.1:{}", numbers[0]).parse().unwrap();
     let client = Arc::new(Client::new(remote, Path::new("agent.key"), Path::new("known_hosts")).unwrap());
     let (flood_until, mut senders) = (watch::Sender::new(None), JoinSet::new());
+    let (began, quiet_phase) = (Instant::now(), Duration::from_secs(numbers[2]));
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
     for number in 0..numbers[1] {
         senders.spawn(Sender::join(&client, &format!("node-{number}")).await.run(flood_until.subscribe()));
     }
 
+    let joining = began.elapsed().as_secs();
     let mut probe = Sender::join(&client, "probe").await;
-    let quiet = probe.round_trips(QUIET_PHASE).await;
+    let quiet = probe.round_trips(quiet_phase).await;
     // One stops in the middle of a message. The other goes on sending and reads nothing.
     let (mut mute, mut deaf) = (Sender::join(&client, "mute").await, Sender::join(&client, "deaf").await);
     mute.connection.stream.write_all(&[200, 0, 0, 0, 3]).await.unwrap();
     while timeout(Duration::from_millis(500), deaf.append(MAX_DATA_BYTES / 4)).await.is_ok() {}
-    let with_stalled = probe.round_trips(QUIET_PHASE).await;
+    let with_stalled = probe.round_trips(quiet_phase).await;
 
     let began = Instant::now();
-    flood_until.send_replace(Some(began + Duration::from_secs(numbers[2])));
+    flood_until.send_replace(Some(began + Duration::from_secs(numbers[3])));
     let sent = senders.join_all().await;
     let (bytes, seconds) = (sent.iter().sum::<u64>(), began.elapsed().as_secs_f64());
     let share = json!([sent.iter().min(), sent.iter().max()]);
     println!(
         "{}",
-        json!({"quiet": quiet, "with_stalled": with_stalled, "bytes": bytes, "seconds": seconds, "share": share})
+        json!({"joining": joining, "quiet": quiet, "with_stalled": with_stalled, "bytes": bytes, "seconds": seconds, "share": share})
     );
 }
 
@@ -63,9 +67,9 @@ impl Sender {
         };
         let key = Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap();
         let signature = key.sign(&join_statement(&challenge, host)).as_ref().try_into().unwrap();
+        // Version 1, as the first release has it.
         let join =
-            // As the first release does.
-ToServer::Join { version: 1, host, node_key: key.public_key().as_ref().try_into().unwrap(), signature };
+            ToServer::Join { version: 1, host, node_key: key.public_key().as_ref().try_into().unwrap(), signature };
         connection.stream.write_all(&encode(&[join, ToServer::Open { stream: 0, name: "0.wseg" }])).await.unwrap();
         while !matches!(hear(&mut connection.stream, &mut inbox).await, ToAgent::Have { .. }) {}
         Self { connection, inbox, len: 0 }

@@ -43,7 +43,7 @@ fn ship_a_long_run(scratch: &Scratch, server: &Server) {
 }
 
 /// What the manifests in `store` say about connections, backlogs and prunes.
-fn history(scratch: &Scratch) -> String {
+pub fn history(scratch: &Scratch) -> String {
     scratch.run(&["ls", "store", "--history"]).success()
 }
 

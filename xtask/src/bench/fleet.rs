@@ -9,12 +9,14 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::bench::Spread;
-use crate::bench::usage::mebibytes;
+use crate::bench::usage::{Meter, mebibytes};
 use crate::rig::Rig;
 use crate::shell::{CommandExt, target_dir};
 
 const SENDERS: u32 = 500;
 const SECONDS: u32 = 15;
+const QUIET_SENDERS: u32 = 5000;
+const QUIET_SECONDS: u32 = 60;
 const ROUNDS: usize = 3;
 const DISK_TEST_BYTES: usize = 2 << 30;
 
@@ -27,12 +29,29 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
+/// Many senders, each with a heartbeat's worth a second.
+pub fn quiet() -> Result<()> {
+    let rig = Rig::start()?;
+    let meter = Meter::start(&[&rig.server])?;
+    let measured = send(&rig, [QUIET_SENDERS, QUIET_SECONDS, 0])?;
+    println!("{QUIET_SENDERS} quiet senders, for {} s once all had joined", 2 * QUIET_SECONDS);
+    println!("  the server's peak memory: {:.0} MiB", mebibytes(&rig.server, "VmHWM:")?);
+    println!("  its CPU, with the joining: {:.0}% of a core", meter.percents()?[0]);
+    println!("  all joined within {} s", measured["joining"]);
+    println!("  a round trip's median and 99th percentile, ms: {}", measured["quiet"]);
+    Ok(())
+}
+
+fn send(rig: &Rig, numbers: [u32; 3]) -> Result<Value> {
+    let mut senders = Command::new(target_dir().join("release/fleet"));
+    senders.arg(&rig.port).args(numbers.map(|number| number.to_string())).current_dir(rig.path("."));
+    Ok(serde_json::from_str(&senders.text()?)?)
+}
+
 fn round() -> Result<Vec<(&'static str, f64)>> {
     let rig = Rig::start()?;
     let disk = disk_speed(&rig)?;
-    let mut senders = Command::new(target_dir().join("release/fleet"));
-    senders.args([rig.port.clone(), SENDERS.to_string(), SECONDS.to_string()]).current_dir(rig.path("."));
-    let measured: Value = serde_json::from_str(&senders.text()?)?;
+    let measured = send(&rig, [SENDERS, 5, SECONDS])?;
     let number =
         |pointer: &str| measured.pointer(pointer).and_then(Value::as_f64).context("the senders left something out");
 

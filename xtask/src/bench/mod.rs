@@ -4,6 +4,7 @@ mod auditd;
 mod bpftrace;
 mod cgroup;
 mod cost;
+mod evidence;
 mod feed;
 mod fleet;
 #[expect(unsafe_code, reason = "loads a two-instruction BPF program with raw syscalls")]
@@ -33,12 +34,14 @@ use crate::shell::require_root;
 pub use workload::workload;
 
 pub fn run(words: &[&str]) -> Result<()> {
-    if words != ["fleet"] {
+    if words.first() != Some(&"fleet") {
         require_root("the benchmark")?;
     }
     build_release()?;
     match words {
+        ["evidence", words @ ..] => evidence::run(words),
         ["fleet"] => fleet::run(),
+        ["fleet", "quiet"] => fleet::quiet(),
         ["options"] => options::run(),
         ["feed"] => feed::run(),
         ["reading", words @ ..] => reading::run(words),

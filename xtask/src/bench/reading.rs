@@ -3,16 +3,15 @@
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::bench::jobs::{Job, Workshop};
-use crate::bench::usage::mebibytes;
+use crate::bench::usage::time_and_peak;
 use crate::bench::{Spread, account_for, sigma};
-use crate::rig::{Rig, Service};
+use crate::rig::Rig;
 use crate::shell::{CommandExt, command, target_dir};
 
 /// Each has over a million records.
@@ -71,7 +70,7 @@ pub fn run(words: &[&str]) -> Result<()> {
             .replace("HASH", exec["exe_sha256"].as_str().unwrap_or_default())
             .replace("SOURCE", &format!("{}/source", exec["cwd"].as_str().unwrap_or_default()))
             .replace("TENTH", &last_tenth.to_string());
-        measure(winseal(&folder, &line))
+        time_and_peak(winseal(&folder, &line))
     };
     println!("{} records; median (lowest to highest) of {count} rounds", verdict["records"]);
     if lines.iter().any(|line| line.contains("--index")) {
@@ -125,16 +124,4 @@ fn winseal(folder: &Path, line: &str) -> Command {
         .current_dir(folder)
         .env("WINSEAL_LOG", "error");
     winseal
-}
-
-/// Seconds, and the peak of its memory.
-fn measure(mut command: Command) -> Result<(f64, f64)> {
-    let (began, mut peak) = (Instant::now(), 0.0);
-    let mut reader = Service(command.stdout(Stdio::null()).spawn()?);
-    while reader.0.try_wait()?.is_none() {
-        peak = mebibytes(&reader, "VmHWM:").unwrap_or(peak);
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    ensure!(reader.0.wait()?.success(), "{command:?} failed");
-    Ok((began.elapsed().as_secs_f64(), peak))
 }

@@ -1,6 +1,7 @@
 //! What a process uses.
 
 use std::fs;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,18 @@ use crate::rig::Service;
 pub fn mebibytes(service: &Service, name: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{}/status", service.0.id()))?;
     Ok(field(&status, name).with_context(|| format!("the kernel reports no {name}"))? / 1024.0)
+}
+
+/// Seconds, and the peak of its memory.
+pub fn time_and_peak(mut command: Command) -> Result<(f64, f64)> {
+    let (began, mut peak) = (Instant::now(), 0.0);
+    let mut reader = Service(command.stdout(Stdio::null()).spawn()?);
+    while reader.0.try_wait()?.is_none() {
+        peak = mebibytes(&reader, "VmHWM:").unwrap_or(peak);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    ensure!(reader.0.wait()?.success(), "{command:?} failed");
+    Ok((began.elapsed().as_secs_f64(), peak))
 }
 
 /// What a recorder stored and lost.

@@ -12,8 +12,10 @@ use crate::shell::{CommandExt, command, target_dir};
 const CRATES: [&str; 4] = ["winseal-common", "winseal-format", "winseal-verify", "winseal"];
 const MAX_BYTES: usize = 25_000_000;
 /// Large crates that do no work for each record or byte, so they are built for size.
-const SELDOM_RUN: &str = "clap_builder clap_complete clap_mangen cms h2 http hyper hyper-util indicatif object_store p384 p521 \
-    quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml_parser tracing-subscriber url x509-cert";
+const SELDOM_RUN: &str = "aya-obj clap_builder clap_complete clap_mangen cms console der fluent-bundle fluent-syntax \
+    h2 http hyper hyper-util i18n-embed idna indicatif intl_pluralrules libyaml-rs object_store p384 p521 pest \
+    prometheus-client quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml \
+    toml_parser tracing-subscriber url x509-cert x509-tsp yaml_serde";
 
 /// Leaves the crates in `out`.
 pub fn build(out: &Path) -> Result<PathBuf> {
