@@ -91,6 +91,7 @@ tests:
       - {series: 'winseal_job_exit_status{instance="stuck", command="prune"}', values: 0+0x60}
       - {series: 'winseal_job_interval_seconds{instance="stuck", command="prune"}', values: 600+0x60}
       - {series: 'winseal_job_last_success_timestamp_seconds{instance="stuck", command="prune"}', values: 0+0x60}
+      - {series: 'winseal_job_start_timestamp_seconds{instance="killed", command="verify"}', values: 0+0x15 900+0x15 1800+0x15 2700+0x15}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 60m
@@ -101,3 +102,4 @@ tests:
           - {labels: '{alertname="WinsealJobFailing", instance="unstamped"}', value: 1}
           - {labels: '{alertname="WinsealJobFailing", instance="refused"}', value: 1}
           - {labels: '{alertname="WinsealJobFailing", instance="stuck"}', value: 1}
+          - {labels: '{alertname="WinsealJobFailing", instance="killed"}', value: 1}

@@ -46,6 +46,8 @@ fn auditors_are_all_that_it_needs_and_mistakes_are_refused() {
         ("--set remotes={ssh://a@b},agent.whenFull=expire", "before a server has them"),
         ("--set-json auditors=[]", "auditors"),
         ("--set witness.enabled=true", "give remotes or server.enabled"),
+        ("--set server.enabled=true,witness.enabled=true", "set server.readingKeys"),
+        ("--set remotes={ssh://a@b},agent.proxy=http://user:password@proxy", "proxy"),
         ("--set server.enabled=true,server.archive.enabled=true", "give server.archive.to"),
         ("--set server.enabled=true,server.prune.enabled=true", "give server.prune.olderThan"),
         ("--set remotes={ssh://a@b},verify.enabled=true,verify.every=null", "--reset-then-reuse-values"),

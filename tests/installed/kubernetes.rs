@@ -90,7 +90,7 @@ fn schedule_the_jobs(cluster: &Cluster, scratch: &Scratch, s3: &S3) {
         kubectl -n winseal create secret generic winseal-witness $reader
         kubectl -n winseal create secret generic winseal-verify $reader --from-file auditor.key
         kubectl -n winseal create secret generic winseal-bucket --from-env-file bucket.env
-        {UPGRADE} --set witness.enabled=true,witness.every=20s,verify.enabled=true,verify.every=30s \
+        {UPGRADE} --set server.readingKeys=true,witness.enabled=true,witness.every=20s,verify.enabled=true,verify.every=30s \
             --set server.archive.enabled=true,server.archive.every=20s,server.archive.to=s3://logs/site \
             --set server.archive.endpoint=http://{BUCKET_IN_GUEST} \
             --set server.prune.enabled=true,server.prune.every=20s,server.prune.olderThan=90d"#

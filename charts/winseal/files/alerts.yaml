@@ -93,12 +93,13 @@ groups:
           summary: "A log is incomplete or lossy; the output of {{ $labels.instance }} says which"
 
       - alert: WinsealJobFailing
-        # It also fires for a round that never ends.
+        # It also fires for a round that never ends, and for a job that keeps being killed.
         expr: >-
           time() - (winseal_job_last_success_timestamp_seconds or winseal_job_start_timestamp_seconds)
           > 2 * winseal_job_interval_seconds + 1200
           unless winseal_job_exit_status{command=~"witness|verify"} == 1
           unless winseal_job_exit_status{command="verify"} > 2
+          or changes(winseal_job_start_timestamp_seconds[6h]) > 2
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.command }} on {{ $labels.instance }} has not succeeded for two rounds"
+          summary: "{{ $labels.command }} on {{ $labels.instance }} keeps failing"

@@ -149,19 +149,21 @@ The container of a command that repeats itself, without its mounts. It takes `to
 `values`, `args`, and `options`, of which the empty ones are left out.
 */}}
 {{- define "winseal.job" -}}
-{{- $missing := printf "%s has no `every`; in place of --reuse-values, upgrade with --reset-then-reuse-values" .command -}}
+{{- if not (and .values.every (hasKey .values "extraArgs")) -}}
+{{- fail (printf "%s lacks its defaults; in place of --reuse-values, upgrade with --reset-then-reuse-values" .command) -}}
+{{- end -}}
 name: {{ .command }}
 {{ include "winseal.image" .top }}
 args:
   - {{ .command }}
-  - --every={{ required $missing .values.every }}
+  - --every={{ .values.every }}
   - --metrics={{ .top.Values.listenAddress }}:{{ .port }}
   {{- range $option, $value := .options }}
   {{- with $value }}
   - {{ printf "--%s=%s" $option . | quote }}
   {{- end }}
   {{- end }}
-  {{- range concat .args (.values.extraArgs | default list) }}
+  {{- range concat .args .values.extraArgs }}
   - {{ quote . }}
   {{- end }}
 ports:

@@ -115,6 +115,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
+            {{- if $remotes }}
+            # For one with a password, which arguments would show to all.
+            - name: WINSEAL_PROXY
+              valueFrom: {secretKeyRef: {name: {{ quote $agent.existingSecret }}, key: proxy, optional: true}}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 9477}
           {{- include "winseal.probes" . | nindent 10 }}

@@ -19,7 +19,9 @@
 {{- $_ := set $environment "envFrom" (list (dict "secretRef" (dict "name" $archive.existingSecret))) }}
 {{- end }}
 {{- end }}
-{{- $components := include "winseal.components" . | fromJsonArray }}
+{{- if and (without (include "winseal.components" . | fromJsonArray) "agent" "server") (not $server.readingKeys) }}
+{{- fail (printf "witness and verify must read the servers: add reading_keys to the Secret %s, and set server.readingKeys" $server.existingSecret) }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -76,7 +78,7 @@ spec:
             - --authorized-keys=/etc/winseal/authorized_keys
             - --dir=/data/store
             - --host-key=/etc/winseal/host_key
-            {{- if or $server.readingKeys (has "witness" $components) (has "verify" $components) }}
+            {{- if $server.readingKeys }}
             - --reading-keys=/etc/winseal/reading_keys
             {{- end }}
             {{- with $server.quota }}

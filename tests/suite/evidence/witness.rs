@@ -147,3 +147,23 @@ fn with_every_a_manifest_that_is_damaged_while_it_grows_shows_once_it_stands_sti
     request.checkpoint = witness.look(&request, &places).unwrap().checkpoint;
     assert_eq!(witness.look(&request, &places).unwrap().result, Outcome::Disagrees);
 }
+
+#[test]
+fn a_restart_reads_nothing_again_but_what_has_changed_meanwhile() {
+    let case = Case::default();
+    let scratch = &case.scratch;
+    case.witness(&[]).success();
+    let first_round = || {
+        let arguments = "witness store --server-key host.pub --checkpoint seen --json --every 1h";
+        let mut command = scratch.winseal(&Vec::from_iter(arguments.split(' ')));
+        command.stdout(File::create(scratch.path("rounds")).unwrap());
+        let mut witness = Service::spawn(&mut command, scratch.path("witness.err"));
+        wait_until("it has looked", || scratch.read("rounds").ends_with('\n'));
+        witness.stop_with(Signal::TERM);
+        serde_json::from_str::<Value>(&scratch.read("rounds")).unwrap()
+    };
+    let round = first_round();
+    assert!(round["result"] == "agrees" && round["bytes_read"] == 0, "{round}");
+    scratch.shell(&format!("file=$(ls store/web-1-*/*.wseg | head -n 1); {FLIP}")).success();
+    assert_eq!([(); 2].map(|()| first_round()["result"].clone()), ["disagrees"; 2]);
+}

@@ -70,8 +70,10 @@ fn an_archive_is_read_in_place_and_prune_removes_only_what_it_holds() {
     let folder = case.scratch.shell("cd store; ls -d web-1-*").success();
     let key = format!("logs/site/a/{folder}/{}-00000003.wseg", case.runs[1].run.opening.name());
     assert!(s3.request("DELETE", &key, &[]).contains("204"));
-    let verified = with_s3(&case, &format!("verify {ARCHIVE} --key auditor.key"), &SIGNED);
-    assert!(verified.status == Some(3) && verified.stdout.contains("absent from the archive"), "{verified:?}");
+    for command in ["verify --key auditor.key", "witness --checkpoint seen"] {
+        let ran = with_s3(&case, &format!("{command} {ARCHIVE}"), &SIGNED);
+        assert!(ran.status == Some(3) && ran.stdout.contains("absent from the archive"), "{ran:?}");
+    }
 }
 
 #[test]

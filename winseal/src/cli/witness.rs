@@ -64,7 +64,8 @@ pub fn run(args: &Args) -> Result<u8> {
     let (authority, opened) = (args.authority()?, args.places.open(Folders::AsListed)?);
     ensure!(opened.bundle.is_none(), "a bundle does not grow; check it with `winseal verify`");
     let server_keys = read_server_keys(&args.server_key)?;
-    let mut request = Request { paths: opened.paths, hosts: args.host.clone(), server_keys, ..Request::default() };
+    let (paths, archives) = (opened.paths, opened.archives);
+    let mut request = Request { paths, archives, hosts: args.host.clone(), server_keys, ..Request::default() };
     let (notebook, mut witness) = (Notebook::open(&args.checkpoint)?, Witness::default());
     witness.is_thorough = args.repeat.every.is_none();
 
@@ -74,9 +75,6 @@ pub fn run(args: &Args) -> Result<u8> {
         let mut round = Round { findings: Some(testimony.findings.len()), ..status_of(testimony.result).into() };
         // A checkpoint of a store that was interfered with would make the interference the new truth.
         let saved = testimony.result != Outcome::Disagrees && !testimony.checkpoint.0.is_empty();
-        if saved {
-            notebook.save(&testimony.checkpoint)?;
-        }
         if let Some(authority) = authority.as_ref().filter(|_| saved) {
             let stamped = super::block_on(notebook.stamp(&testimony.checkpoint, authority));
             let place = authority.url.host_str().unwrap_or_default();
@@ -85,7 +83,12 @@ pub fn run(args: &Args) -> Result<u8> {
             round.status = if round.stamped.is_some() { round.status } else { UNDECIDED };
         }
         let look = Look { testimony, saved, timestamp: round.stamped.map(rfc3339) };
-        if args.json { print_json(&look) } else { print(&as_text(&look)) }.map(|()| round)
+        if args.json { print_json(&look) } else { print(&as_text(&look)) }?;
+        // Last, since no later round tells of the prunes that it covers.
+        if saved {
+            notebook.save(&look.testimony.checkpoint)?;
+        }
+        Ok(round)
     })
 }
 

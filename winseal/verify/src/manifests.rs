@@ -539,12 +539,13 @@ impl Manifest {
         findings.into_vec()
     }
 
-    /// Pruned segments that an archive lacks. Its oldest may expire, so only those after its first count.
+    /// Pruned segments that an archive lacks some of. Its oldest may expire, so only those from its first on count.
     fn holes(&self, files: &BTreeMap<String, u64>) -> impl Iterator<Item = (&String, &Listed)> {
-        let is_absent = |name: &String| !files.contains_key(name);
-        let from_first = self.listing.segments.iter().skip_while(move |(name, _)| is_absent(name));
+        let from_first = self.listing.segments.iter().skip_while(|(name, _)| !files.contains_key(*name));
         let began = from_first.clone().next().map_or(0, |(_, first)| first.last_time());
-        from_first.filter(move |(name, it)| it.is_pruned && it.len > 0 && it.last_time() > began && is_absent(name))
+        let is_short = |name: &String, listed: &Listed| files.get(name).copied().unwrap_or(0) < listed.len;
+        from_first
+            .filter(move |(name, listed)| listed.is_pruned && listed.last_time() >= began && is_short(name, listed))
     }
 }
 

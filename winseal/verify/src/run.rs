@@ -126,7 +126,7 @@ pub fn check_run(
         // A bundle has no key for a segment without blocks.
         let needs_key = !files.is_in_bundle || segment.has_records;
         if read.is_empty() && keys.is_none() && !segment.is_readable && needs_key {
-            return Ok(unreadable(wording::other_key()));
+            return Ok(unreadable(if files.is_in_bundle { wording::no_key_enclosed() } else { wording::other_key() }));
         }
         read.end = index.saturating_add(1);
         if let Some(selection) = &mut selection {

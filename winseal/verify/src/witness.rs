@@ -174,7 +174,10 @@ impl Witness {
                     continue;
                 };
                 let (version, is_covered) = (source.version(&file), listed.last.mark <= kept.checked_to);
-                let was_checked = before.get(&file).map_or(is_covered, |known| *known == Some(version));
+                // An earlier process has read it, unless the file has changed since the server signed for it.
+                let changed = version.1.saturating_mul(1_000_000_000).saturating_add(version.2);
+                let is_as_it_was = is_covered && changed <= listed.last.time;
+                let was_checked = before.get(&file).map_or(is_as_it_was, |known| *known == Some(version));
                 self.segments.insert(file.clone(), was_checked.then_some(version));
                 if self.is_thorough || !was_checked && (is_covered || listed.digest.is_some()) {
                     due.push((folder, Stretch::start_of(&file, MAX_SEGMENT_BYTES.min(listed.len as usize)), digest));

@@ -12,10 +12,8 @@ use crate::shell::{CommandExt, command, target_dir};
 const CRATES: [&str; 4] = ["winseal-common", "winseal-format", "winseal-verify", "winseal"];
 const MAX_BYTES: usize = 25_000_000;
 /// Large crates that do no work for each record or byte, so they are built for size.
-const SELDOM_RUN: &str = "aya-obj clap_builder clap_complete clap_mangen cms console der fluent-bundle fluent-syntax \
-    h2 http hyper hyper-util i18n-embed idna indicatif intl_pluralrules libyaml-rs object_store p384 p521 pest \
-    prometheus-client quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml \
-    toml_parser tracing-subscriber url x509-cert x509-tsp yaml_serde";
+const SELDOM_RUN: &str = "clap_builder clap_complete clap_mangen cms h2 http hyper hyper-util indicatif object_store p384 p521 \
+    quick-xml redb regex-syntax reqwest rsigma-parser rustls rustls-webpki ssh-key toml_parser tracing-subscriber url x509-cert";
 
 /// Leaves the crates in `out`.
 pub fn build(out: &Path) -> Result<PathBuf> {
@@ -35,6 +33,10 @@ pub fn build(out: &Path) -> Result<PathBuf> {
     cargo("cargo update --quiet --workspace").run()?;
     let home = std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")));
     let remap = format!("--remap-path-prefix={}=cargo", home.context("HOME is not set")?.display());
+    // Packed, the relocations take far less room.
+    let mut flags = vec!["-Ctarget-feature=+crt-static", "-Clink-arg=-Wl,-z,pack-relative-relocs", &remap];
+    // Generics leave many equal functions. Only there does Rust link with LLD, which can merge them.
+    flags.extend(cfg!(target_arch = "x86_64").then_some("-Clink-arg=-Wl,--icf=all"));
     cargo("cargo install --quiet --locked --force --no-track --path . --target host-tuple")
         .args(
             SELDOM_RUN.split_whitespace().map(|name| format!("--config=profile.release.package.{name}.opt-level='z'")),
@@ -42,11 +44,7 @@ pub fn build(out: &Path) -> Result<PathBuf> {
         .arg("--root")
         .arg(&work)
         .env("CARGO_TARGET_DIR", &work)
-        // Packed, the relocations take far less room.
-        .env(
-            "CARGO_ENCODED_RUSTFLAGS",
-            ["-Ctarget-feature=+crt-static", "-Clink-arg=-Wl,-z,pack-relative-relocs", &remap].join("\x1f"),
-        )
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env("CARGO_PROFILE_RELEASE_STRIP", "symbols")
         // Each unit has its own copy of what is inlined, which comes to megabytes.
         .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
