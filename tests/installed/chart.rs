@@ -44,7 +44,6 @@ fn auditors_are_all_that_it_needs_and_mistakes_are_refused() {
         ("--set remotes={logs.example.com}", "remotes"),
         ("--set remotes={ssh://a@b},server.enabled=true", "either remotes or server.enabled"),
         ("--set remotes={ssh://a@b},agent.whenFull=expire", "before a server has them"),
-        ("--set-json auditors=[]", "auditors"),
         ("--set witness.enabled=true", "give remotes or server.enabled"),
         ("--set server.enabled=true,witness.enabled=true", "set server.readingKeys"),
         ("--set remotes={ssh://a@b},agent.proxy=http://user:password@proxy", "proxy"),
@@ -71,8 +70,9 @@ fn it_fits_the_cluster_that_it_finds() {
     assert_eq!(kinds(critical), "DaemonSet ResourceQuota ServiceAccount");
     assert_eq!(kinds(&format!("{critical},agent.serviceAccountName=ours -n kube-system")), "DaemonSet");
     let only_checks = "--set agent.enabled=false,witness.enabled=true,verify.enabled=true,remotes={ssh://a@b}";
-    let only_checks = kinds(&format!("{only_checks} --set-json auditors=[]"));
-    assert_eq!(only_checks, "ConfigMap Deployment ServiceAccount ServiceAccount StatefulSet");
+    assert_eq!(kinds(only_checks), "ConfigMap Deployment ServiceAccount ServiceAccount StatefulSet");
+    let without_auditors = |options| shell(&scratch, &format!("helm template $DIST/winseal-$VERSION.tgz {options}"));
+    assert_eq!([only_checks, ""].map(|options| without_auditors(options).status), [Some(0), Some(1)]);
     let open_shift = "--api-versions security.openshift.io/v1";
     assert_eq!(kinds(open_shift), "DaemonSet PriorityClass Role RoleBinding SecurityContextConstraints ServiceAccount");
     assert_eq!(kinds("--set openShift=true"), kinds(open_shift));

@@ -67,6 +67,15 @@ fn an_archive_is_read_in_place_and_prune_removes_only_what_it_holds() {
     assert_eq!(case.verify(&SIGNED).is("intact", &[])["records"], 18);
     with_s3(&case, "verify s3://logs/elsewhere --key auditor.key", &[]).refusal(&["no log in s3://logs/elsewhere"]);
 
+    // On a machine with no certificates, plain HTTP works, and HTTPS says what it lacks.
+    let without_certificates = |endpoint: &str| {
+        let mut list = case.scratch.winseal(&["ls", ARCHIVE, "--endpoint", endpoint]);
+        list.env_clear().envs(s3.credentials().lines().filter_map(|line| line.split_once('=')));
+        run(list.env("SSL_CERT_FILE", "/dev/null"))
+    };
+    without_certificates(&s3.endpoint).success();
+    without_certificates(&s3.endpoint.replace("http", "https")).refusal(&["certificates"]);
+
     let folder = case.scratch.shell("cd store; ls -d web-1-*").success();
     let key = format!("logs/site/a/{folder}/{}-00000003.wseg", case.runs[1].run.opening.name());
     assert!(s3.request("DELETE", &key, &[]).contains("204"));

@@ -20,7 +20,10 @@ const CHAIN: [(&str, Key); 8] = [
     ("AWS_EC2_METADATA_SERVICE_ENDPOINT", Key::MetadataEndpoint),
 ];
 
-pub struct Credentials(Vec<(Key, String)>);
+pub struct Credentials {
+    settings: Vec<(Key, String)>,
+    pub(super) is_static: bool,
+}
 
 impl Credentials {
     pub fn from_environment(with_chain: bool) -> Result<Self, Error> {
@@ -43,10 +46,10 @@ impl Credentials {
                 if *key == Key::MetadataEndpoint { value.trim_end_matches('/').to_owned() } else { value },
             ));
         }
-        Ok(Self(settings))
+        Ok(Self { settings, is_static })
     }
 
     pub(super) fn builder(&self) -> AmazonS3Builder {
-        self.0.iter().fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(*key, value))
+        self.settings.iter().fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(*key, value))
     }
 }

@@ -21,8 +21,9 @@ pub enum Error {
 }
 
 impl From<object_store::Error> for Error {
-    /// Its text already has that of its sources.
+    /// Its text has that of its own sources, but not always that of the HTTP client's.
     fn from(error: object_store::Error) -> Self {
-        Self::Storage(error.to_string())
+        let (text, cause) = (error.to_string(), anyhow::Error::from(error).root_cause().to_string());
+        Self::Storage(if text.contains(&cause) { text } else { format!("{text}: {cause}") })
     }
 }

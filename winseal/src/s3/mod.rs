@@ -74,6 +74,15 @@ impl fmt::Display for Location {
 }
 
 impl Access {
+    fn client_options(&self) -> ClientOptions {
+        crate::http::choose_cryptography();
+        // The system's certificates may be absent. A role can need them even if the storage does not.
+        let is_plain = self.credentials.is_static && self.endpoint.as_ref().is_some_and(|it| it.starts_with("http://"));
+        // A segment may take minutes on a slow link. Only an endpoint that says http:// is reached without TLS.
+        let options = ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(900));
+        options.with_no_system_certificates(is_plain)
+    }
+
     pub async fn locking(&self, location: &Location) -> Result<Locking, Error> {
         let endpoint = self.checked_endpoint()?;
         let mut request = HttpRequest::new(HttpRequestBody::empty());
@@ -83,7 +92,7 @@ impl Access {
         AwsAuthorizer::new(&credential, "s3", &self.region).try_authorize(&mut request, None)?;
         let unreachable = |cause| Error::Unreachable(endpoint.clone(), cause);
         let response =
-            ReqwestConnector::default().connect(&client_options())?.execute(request).await.map_err(unreachable)?;
+            ReqwestConnector::default().connect(&self.client_options())?.execute(request).await.map_err(unreachable)?;
         let status = response.status();
         let body = String::from_utf8_lossy(&response.into_body().bytes().await.map_err(unreachable)?).into_owned();
         let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<')).map_or("", |(code, _)| code);
@@ -116,7 +125,7 @@ impl Access {
             headers.insert("x-amz-object-lock-mode", HeaderValue::from_static(mode));
             headers.insert("x-amz-object-lock-retain-until-date", until.parse().expect("a time is ASCII"));
         }
-        let store = builder.with_client_options(client_options().with_default_headers(headers)).build()?;
+        let store = builder.with_client_options(self.client_options().with_default_headers(headers)).build()?;
         Ok(Bucket { store, prefix: location.prefix.clone() })
     }
 
@@ -166,10 +175,4 @@ impl Bucket {
     fn key(&self, path: &Path) -> Option<String> {
         Some(path.prefix_match(&self.prefix)?.collect::<Path>().into())
     }
-}
-
-fn client_options() -> ClientOptions {
-    crate::http::choose_cryptography();
-    // A segment may take minutes on a slow link. Only an endpoint that says http:// is reached without TLS.
-    ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(900))
 }
