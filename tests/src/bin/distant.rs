@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use winseal::files::age_keys::parse_recipient;
+use winseal_common::calls::CALLS;
+use winseal_common::record::OUTCOME_BYTES;
 use winseal_format::Version;
 use winseal_format::opening::Opening;
 use winseal_format::ratchet::Tick;
-use winseal_tests::forge::{Author, MadeStore};
+use winseal_tests::forge::{Author, Block, MadeStore};
 use winseal_tests::{Proxy, Scratch, Server};
 
 const HOSTS: usize = 500;
@@ -53,16 +55,30 @@ fn fill_the_store(scratch: &Scratch) {
     let auditor = parse_recipient(&scratch.auditor).unwrap();
     let store = MadeStore::open(&scratch.path("store"), &scratch.path("host.key"), &auditor);
     for number in 0..HOSTS {
-        let opening = Opening { version: Version::Two, ..Author::first_opening(&format!("node-{number}"), START) };
+        let first = Author::first_opening(&format!("node-{number}"), START);
+        let opening = Opening { version: Version::Two, epoch_bits: 14, ..first };
         let mut author = Author::open(opening, None, &auditor);
         for hour in 0..HOURS {
             // Only the hours around the question need to be large.
             let seconds = if number == 0 && (11..15).contains(&hour) { 3600 } else { 1 };
             for second in 1..=seconds {
-                author.events(EVENTS_A_SECOND).heartbeat().now = START + 1000 * (3600 * hour + 3600 * second / seconds);
+                record_a_second(&mut author, START + 1000 * (3600 * hour + 3600 * second / seconds));
             }
             _ = if hour + 1 < HOURS { author.rotate() } else { author.close() };
         }
         store.send(&[&author.run]);
     }
+}
+
+/// Random outcomes give a record about the size that it has there.
+fn record_a_second(author: &mut Author, time: Tick) {
+    let mut seal = |_| {
+        let mut outcome = vec![0; OUTCOME_BYTES];
+        fastrand::fill(&mut outcome[..20]);
+        author.now = time - 1000;
+        author.seal(CALLS[0].kind, 0, outcome)
+    };
+    let records = (0..EVENTS_A_SECOND).map(&mut seal).collect();
+    author.run.push(Block::NewSpan(records));
+    author.heartbeat();
 }

@@ -110,7 +110,8 @@ impl Author {
 
     /// Announces the epoch if that is news.
     pub fn key(&mut self, seq: u64) -> OneTimeKey {
-        let (lane, epoch) = (self.lane, seq >> EPOCH_BITS);
+        let bits = self.run.opening.epoch_bits;
+        let (lane, epoch) = (self.lane, seq >> bits);
         if !self.epochs.contains_key(&(lane, epoch)) {
             let seed = EpochSeed(random());
             let wrapped_seed = wrap(&seed, std::slice::from_ref(&self.auditor));
@@ -120,7 +121,7 @@ impl Author {
             self.run.push(Block::Announcements(vec![announcement.clone()]));
             self.epochs.insert((lane, epoch), (announcement, self.run.keys_of(&seed, lane, epoch)));
         }
-        self.epochs[&(lane, epoch)].1[seq as usize % (1 << EPOCH_BITS)]
+        self.epochs[&(lane, epoch)].1[seq as usize % (1 << bits)]
     }
 
     /// Numbers and seals a record, and does not store it. Each takes a second.
