@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::mpsc;
 
@@ -18,6 +18,7 @@ use winseal_verify::timestamps::Timestamp;
 
 use crate::events::read::{Inquiry, unboxed};
 use crate::files::age_keys::{Recipient, encrypt};
+use crate::files::direct::DirectWriter;
 use crate::files::folders::path_of;
 use crate::files::{Doing, Draft, now, timestamps};
 use crate::places::Places;
@@ -36,7 +37,7 @@ pub struct Exported {
 }
 
 struct Writer<'a> {
-    file: &'a File,
+    file: DirectWriter<'a>,
     path: &'a Path,
     places: &'a Places,
     members: Vec<Member>,
@@ -51,9 +52,9 @@ struct Writer<'a> {
 pub fn export(inquiry: &Inquiry, stamps: &[Timestamp], recipient: &Recipient, path: &Path) -> Result<Exported> {
     let (draft, request) = (Draft::create(path)?, &inquiry.request);
     let (members, stores, renamed) = Default::default();
-    let mut writer =
-        Writer { file: &draft.file, path, places: &inquiry.places, members, stores, renamed, has_store: false };
-    writer.file.write_all(HEADER).doing("write", path)?;
+    let file = DirectWriter::new(&draft.file).doing("write", path)?;
+    let mut writer = Writer { file, path, places: &inquiry.places, members, stores, renamed, has_store: false };
+    writer.file.append(&HEADER[..]).doing("write", path)?;
 
     let (report, mut enclosure, hosts, unreadable, lacking) = std::thread::scope(|scope| {
         let (sender, exhibits) = mpsc::sync_channel(WAITING_FILES);
@@ -80,7 +81,8 @@ pub fn export(inquiry: &Inquiry, stamps: &[Timestamp], recipient: &Recipient, pa
     enclosure.findings.clone_from(&report.findings);
     writer
         .add_bytes(ENCLOSURE.to_owned(), &encrypt(&serde_json::to_vec(&enclosure)?, std::slice::from_ref(recipient)))?;
-    let Writer { members, has_store, .. } = writer;
+    let Writer { file, members, has_store, .. } = writer;
+    file.finish().doing("write", path)?;
     let mut names = BTreeSet::new();
     if let Some(Member { name, .. }) = members.iter().find(|member| !member.is_valid() || !names.insert(&member.name)) {
         bail!("a bundle cannot hold {name}; give each folder once, and its files the names that they had");
@@ -107,9 +109,8 @@ impl Writer<'_> {
         let mut hash = (!member.is_segment()).then(|| digest::Context::new(&SHA256));
         let mut copied = 0;
         if hash.is_none() && self.places.is_on_disk(&file) {
-            // The kernel copies it, or shares its blocks.
-            let mut start = File::open(path_of(&file)).doing("read", path_of(&file))?.take(len);
-            copied = io::copy(&mut start, &mut self.file).doing("write", self.path)?;
+            let start = File::open(path_of(&file)).doing("read", path_of(&file))?.take(len);
+            copied = self.file.append(start).doing("write", self.path)?;
         }
         while copied < len {
             let most = BYTES_A_READ.min((len - copied) as usize);
@@ -117,15 +118,11 @@ impl Writer<'_> {
             let bytes = read.context("it was asked for")?.map_err(unboxed)?;
             ensure!(!bytes.is_empty(), "{file} has become shorter since it was verified; export again");
             hash.iter_mut().for_each(|hash| hash.update(&bytes));
-            self.file.write_all(&bytes).doing("write", self.path)?;
+            self.file.append(&bytes[..]).doing("write", self.path)?;
             copied += bytes.len() as u64;
         }
         member.sha256 = hash.map(|hash| hex::encode(hash.finish()));
         self.members.push(member);
-        // Now, while the verifier works, and not all at the end.
-        if len > BYTES_A_READ as u64 {
-            self.file.sync_data().doing("write", self.path)?;
-        }
         Ok(())
     }
 
@@ -135,7 +132,7 @@ impl Writer<'_> {
             bytes: bytes.len() as u64,
             sha256: Some(hex::encode(winseal_format::sha256(bytes))),
         });
-        Ok(self.file.write_all(bytes).doing("write", self.path)?)
+        Ok(self.file.append(bytes).map(drop).doing("write", self.path)?)
     }
 
     /// A store gets a number, so that the bundle says nothing of where it was.

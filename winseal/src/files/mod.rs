@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod age_keys;
 pub mod containers;
+pub mod direct;
 mod error;
 pub mod folders;
 pub mod manifest;

@@ -3,29 +3,31 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::bench::cgroup::Cgroup;
 use crate::bench::usage::time_and_peak;
 use crate::rig::Rig;
 use crate::shell::{CommandExt, target_dir};
 
-const LOG_BYTES: u64 = 10_000_000_000;
+const GIGABYTES: u64 = 10;
 const CALLS_A_TURN: u64 = 20_000_000;
 const SIGNED: &str = "--server-key known_hosts";
 
-/// With `words`, only `export` or only `search`.
 pub fn run(words: &[&str]) -> Result<()> {
-    if words != ["export"] {
-        Command::new(target_dir().join("release/distant")).run()?;
+    let search = || Command::new(target_dir().join("release/distant")).run();
+    match words {
+        [] => search().and_then(|()| export(GIGABYTES)),
+        ["search"] => search(),
+        ["export", gigabytes] => export(gigabytes.parse()?),
+        _ => bail!("give `search`, or `export` and a number of gigabytes"),
     }
-    if words == ["search"] { Ok(()) } else { export() }
 }
 
-fn export() -> Result<()> {
+fn export(gigabytes: u64) -> Result<()> {
     let (rig, cgroup) = (Rig::start()?, Cgroup::create()?);
     let agent = cgroup.record(&rig, &["--drain-timeout", "60s"])?;
-    while rig.stored_bytes()? < LOG_BYTES {
+    while rig.stored_bytes()? < gigabytes * 1_000_000_000 {
         cgroup.time_loop(1, CALLS_A_TURN)?;
     }
     agent.stop()?;
