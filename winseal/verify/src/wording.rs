@@ -76,7 +76,6 @@ wordings! {
     forked_run(how, records) "{how} (the two have {records} records)";
     worst_of_more(worst, count) "{worst} (the worst of {count} more findings)";
     unknown_tags() "its records are tagged in a way that this winseal does not know; use a later one";
-    no_key_enclosed() "the bundle has no key to it for this --key; if that is the recipient's, the exporter left it out";
     other_key() "it is encrypted to another key; add that one with --key";
     readers_key() "this is a reader's key: it reads the records, but cannot check their tags";
     wrong_tag() "changed or forged: the tag is wrong";
@@ -139,7 +138,6 @@ wordings! {
     segment_unlisted(path) "{path} is not in the manifest: it was added, or the manifest was cut";
     log_begun_at(folder, time) "the log of {folder}, which the server began at {time},";
     too_long(what) "{what} is longer than what the server received";
-    not_archived(what) "{what}, which the server has pruned, is absent from the archive or cut short";
     received_file(what) "{what}, which the server received,";
     is_absent() "is not here";
     is_cut() "is cut short";
@@ -152,6 +150,8 @@ wordings! {
     no_signed_digest(path) "the server has signed no digest of {path}, so only the exporter vouches for it";
     bad_timestamp(name, why) "the timestamp {name} proves nothing: {why}";
     ends_earlier() "it ends before the bundle's period";
+    no_key_enclosed() "the bundle has no key to it for this --key; if that is the recipient's, the exporter left it out";
+    not_archived(what) "{what}, which the server has pruned, is absent from the archive or cut short";
 }
 
 #[cfg(test)]
