@@ -31,9 +31,9 @@ fn an_audit_goes_from_the_request_to_the_outsiders_verdict() {
     scratch.shell("cp host.key host_key; cp host.pub host_key.pub; cp authority/root.pem tsa.pem").success();
     let since = jiff::Timestamp::now().to_string();
     let options = server.agent_options();
-    scratch.record(&words(&options, &["--name", "web-1"]), "cp /etc/passwd loot").success();
+    scratch.record(&words(&options, &[]), "cp /etc/passwd loot").success();
     let until = jiff::Timestamp::now().to_string();
-    scratch.record(&words(&options, &["--name", "web-1"]), "cp /etc/passwd later").success();
+    scratch.record(&words(&options, &[]), "cp /etc/passwd later").success();
     wait_until("the agent has left", || crate::ship::history(&scratch).matches("disconnected").count() == 2);
 
     let places = [
