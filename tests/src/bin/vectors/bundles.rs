@@ -69,7 +69,7 @@ pub fn write(root: &Path) {
         enclosure.keys.values_mut().zip(swapped).for_each(|(key, other)| *key = other);
         bundle.enclose(&enclosure);
     };
-    changed("keys-swapped", &swap_the_keys, "tampered", &["unreadable", "withheld"]);
+    changed("keys-swapped", &swap_the_keys, "incomplete", &["unreadable"]);
     changed("checkpoint-changed", &|it| it.bytes(&[".checkpoint"]).push(b'\n'), "incomplete", &["bad_timestamp"]);
     std::fs::write(root.join("index.json"), format!("[\n{}\n]\n", index.join(",\n"))).unwrap();
 }
